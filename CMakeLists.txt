@@ -1,0 +1,37 @@
+cmake_minimum_required(VERSION 3.21)
+project(tessalloc VERSION 0.1.0 LANGUAGES CXX)
+
+option(TESSALLOC_BUILD_TESTS "Build the GoogleTest suites" OFF)
+option(TESSALLOC_BUILD_SIMGPU "Build the simulated GPU" ${TESSALLOC_BUILD_TESTS})
+option(TESSALLOC_BUILD_BENCH "Build the latency benchmark (needs torch and Google Benchmark)" OFF)
+option(TESSALLOC_WERROR "Treat warnings as errors" OFF)
+set(TESSALLOC_SANITIZE "" CACHE STRING "Value for -fsanitize=")
+
+if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${TESSALLOC_WERROR}>:-Werror>)
+if(TESSALLOC_SANITIZE)
+  add_compile_options(-fsanitize=${TESSALLOC_SANITIZE} -fno-sanitize-recover=all
+                      -fno-omit-frame-pointer -D_GLIBCXX_ASSERTIONS)
+  add_link_options(-fsanitize=${TESSALLOC_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+add_subdirectory(allocator)
+
+if(TESSALLOC_BUILD_SIMGPU)
+  add_subdirectory(tests/simgpu)
+endif()
+if(TESSALLOC_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests/core)
+endif()
+if(TESSALLOC_BUILD_BENCH)
+  add_subdirectory(bench)
+endif()

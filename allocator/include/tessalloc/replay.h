@@ -1,0 +1,39 @@
+/* Runs recorded requests through the allocator's own policy, on a model of the driver. */
+#ifndef TESSALLOC_REPLAY_H_
+#define TESSALLOC_REPLAY_H_
+
+#include "tessalloc/tessalloc.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+enum {
+  TESSALLOC_EVENT_ALLOCATE = 0,
+  TESSALLOC_EVENT_FREE = 1,
+  TESSALLOC_EVENT_RECORD_STREAM = 2,
+  TESSALLOC_EVENT_STEP = 3,
+  TESSALLOC_EVENT_EVAL = 4,
+  TESSALLOC_EVENT_EPOCH = 5
+};
+
+typedef struct tessalloc_event {
+  uint64_t kind;
+  uint64_t block; /* any number that no other live block has */
+  uint64_t bytes;
+  uint64_t stream;
+} tessalloc_event;
+
+/* Stops at the first request that does not fit, with TESSALLOC_OUT_OF_MEMORY; `served` counts the
+ * events before it, and `stats` is filled either way. Work stays pending on the model until
+ * `pending_steps` further steps have ended; with 0, streams are always idle. */
+TESSALLOC_API tessalloc_status tessalloc_replay(const tessalloc_event* events, size_t count,
+                                                const char* settings, size_t capacity,
+                                                size_t pending_steps, size_t* served,
+                                                tessalloc_stats* stats, size_t stats_size);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* TESSALLOC_REPLAY_H_ */

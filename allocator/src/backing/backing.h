@@ -1,0 +1,47 @@
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "blocks/block.h"
+#include "streams/stream.h"
+
+namespace tessalloc {
+
+struct Request {
+  Pool pool;
+  size_t size;
+  Stream& stream;
+  size_t limit;          // reserved bytes may not grow beyond this
+  size_t allowance = 0;  // and up to this, growing is better than remapping
+  bool urgent = false;   // may take what other streams are still using, behind a wait on the device
+
+  bool can_use(const Mark& mark) const {
+    return mark.stream == &stream || mark.finished() || (urgent && mark.awaitable());
+  }
+
+  // Free blocks smaller than this are only worth a look as a last resort.
+  size_t smallest_seed() const { return urgent ? 0 : std::min(size, 2 * kMiB) / 8; }
+};
+
+// Puts device memory behind the heaps. See Note [Two locks].
+class Backing {
+ public:
+  virtual ~Backing() = default;
+
+  // A taken block that is ready for the request's stream, or null. Throws on a driver failure.
+  // Either way, what it took from the device in vain goes back on `abandon_request`.
+  virtual Block* supply(const Request& request) = 0;
+  virtual void abandon_request() = 0;
+
+  // The one call made inside the lock. See Note [Loans].
+  virtual void repay_loans() = 0;
+
+  // Gives back the idle memory whose marks have finished.
+  virtual void release_idle() = 0;
+
+  virtual size_t largest_available(size_t limit) = 0;
+  virtual void allow_peer(int peer) = 0;
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,274 @@
+#include "backing/paged_backing.h"
+
+#include <algorithm>
+#include <array>
+#include <limits>
+
+#include "backing/loans.h"
+#include "support/error.h"
+
+namespace tessalloc {
+namespace {
+
+constexpr size_t kUnlimited = std::numeric_limits<size_t>::max() / 2;
+
+// A job strands a few partly used pages, which should stay within 1% of the device; but each page
+// costs driver calls, whatever its size.
+constexpr size_t kPagesPerDevice = 900;
+// Beyond this, a small job on a large device would reserve more than 5% too much.
+constexpr size_t kLargestAutomaticPage = 20 * kMiB;
+
+// An alias costs the driver a page table entry, and saves calls when its page comes back.
+constexpr size_t kAliasesPerPage = 4;
+constexpr size_t kAliasesAlwaysAllowed = 64;
+
+bool is_finished(const Mark& mark) { return mark.finished(); }
+
+}  // namespace
+
+PagedBacking::~PagedBacking() {
+  pages_.reset();
+  for (Heap& heap : state_.heaps) {
+    for (const Segment& segment : heap.segments()) {
+      succeeds([&] { state_.driver.free_addresses(segment.base, segment.size); });
+    }
+  }
+}
+
+Block* PagedBacking::supply(const Request& request) {
+  pages_for(request.limit);
+  bound_aliases(request.stream);
+  try {
+    return find_and_back(request);
+  } catch (const Error& error) {
+    if (error.status() != TESSALLOC_OUT_OF_MEMORY) throw;
+  }
+  // Mapping takes device memory too, for page tables. Make room, and grow only if there is no
+  // choice.
+  release_finished_pages(1, &request.stream);
+  Request frugal = request;
+  frugal.allowance = 0;
+  return find_and_back(frugal);
+}
+
+PagedBacking::Choice PagedBacking::choose(const Request& request, const Survey& survey,
+                                          size_t affordable) {
+  PagePool& pages = *pages_;
+  const auto find = [&](HeapId heap, Donors donors, size_t most_new_pages) {
+    return find_window(request.size, heap, donors, most_new_pages, survey, pages);
+  };
+  const size_t whole_pages = round_up(request.size, pages.page_size()) / pages.page_size();
+  const size_t unavoidable = saturating_sub(whole_pages, survey.idle.size());
+  const bool fits_at_new_addresses = unavoidable <= affordable;
+  const HeapId own = own_heap(request.pool);
+
+  // In place, where that takes no more new pages than is allowed, or than borrowing would.
+  const size_t allowed =
+      saturating_sub(request.allowance, pages.reserved_bytes()) / pages.page_size();
+  if (auto window =
+          find(own, Donors::kSpare, std::min(affordable, std::max(allowed, unavoidable)))) {
+    return {window, {}};
+  }
+  const auto& spans = survey.spans[own];
+  const auto is_long_enough = [&](const Span& span) { return span.size() >= request.size; };
+  if (fits_at_new_addresses && std::none_of(spans.begin(), spans.end(), is_long_enough)) {
+    return {{}, own};
+  }
+
+  const HeapId borrower = request.pool == kLargePool ? kLoanHeap : own;
+  if (auto window = find(borrower, Donors::kAnyIdle, affordable)) return {window, {}};
+  if (fits_at_new_addresses) return {{}, borrower};
+
+  // A window between two live blocks shares their pages, and so needs up to two fewer.
+  return {find(own, Donors::kAnyIdle, affordable), {}};
+}
+
+Block* PagedBacking::find_and_back(const Request& request) {
+  PagePool& pages = *pages_;
+  size_t affordable = kUnlimited;  // the driver is asked only once it matters
+  for (;;) {
+    // Other threads allocate and free whenever the lock is open, so each round starts afresh.
+    std::unique_lock lock(state_.lock);
+    repay_loans();
+    Heap& heap = state_.heaps[own_heap(request.pool)];
+    if (Block* block = heap.take(request.size, request.stream)) return block;
+    const Survey survey(
+        state_, pages, [&](const Mark& mark) { return request.can_use(mark); },
+        request.smallest_seed(), &request.stream);
+    const auto [window, heap_to_extend] = choose(request, survey, affordable);
+    if (!window && !heap_to_extend) return nullptr;
+    if (window && window->new_pages == 0) {
+      return back(request, *window, WindowPlan(*window, survey, pages), lock);
+    }
+
+    lock.unlock();
+    if (affordable == kUnlimited) {
+      affordable = affordable_pages(request.limit);
+      if (!window || affordable < window->new_pages) continue;
+    }
+    if (!window) {
+      add_segment(*heap_to_extend, request.size);
+      continue;
+    }
+    size_t created = 0;
+    while (created < window->new_pages && pages.create(request.pool)) ++created;
+    affordable = created < window->new_pages ? 0 : affordable - created;
+  }
+}
+
+Block* PagedBacking::back(const Request& request, const Window& window, const WindowPlan& plan,
+                          std::unique_lock<SpinLock>& lock) {
+  PagePool& pages = *pages_;
+  Prerequisites prerequisites(request.stream);
+  const auto wait_for_block = [&](const Block& block) { prerequisites.add(block.mark); };
+  window.span.for_each_block(wait_for_block);
+  for (const IdlePage& donor : plan.donors) {
+    if (donor.page->home) {
+      home_span(pages, donor).for_each_block(wait_for_block);
+    } else {
+      prerequisites.add(donor.page->last_use);
+    }
+  }
+  state_.tallies.stream_waits += prerequisites.enforce();
+
+  // From here on the stream is behind every earlier use, so its own mark stands for them all.
+  const Mark mark = request.stream.mark();
+  Heap& heap = state_.heaps[window.span.segment().heap];
+  const Claim claim = heap.claim(window.span);
+  evict(state_, pages, plan.donors, mark);
+
+  lock.unlock();
+  try {
+    pages.unmap(plan.unmaps, &request.stream);
+    pages.map(plan.maps, &request.stream);
+  } catch (...) {
+    // The donors stay spare, and return to their old addresses when those are next needed.
+    lock.lock();
+    heap.restore(claim);
+    throw;
+  }
+  lock.lock();
+  for (const auto* moves : {&plan.maps, &plan.returns}) {
+    for (const auto& [place, page] : *moves) pages.move_home(*page, place);
+  }
+  return heap.fill(claim, request.size, mark);
+}
+
+void PagedBacking::abandon_request() {
+  if (pages_) succeeds([&] { pages_->release_unmapped(); });
+}
+
+void PagedBacking::repay_loans() { return_lent_pages(state_, *pages_); }
+
+void PagedBacking::release_idle() {
+  if (!pages_) return;
+  release_finished_pages(kUnlimited, nullptr);
+  free_unused_segments();
+}
+
+size_t PagedBacking::largest_available(size_t limit) {
+  PagePool& pages = pages_for(limit);
+  const size_t affordable = affordable_pages(limit);
+  const std::lock_guard lock(state_.lock);
+  const Survey survey(
+      state_, pages, [](const Mark&) { return true; }, kLargestSmallBlock, nullptr);
+  size_t largest = (survey.idle.size() + affordable) * pages.page_size();
+  for (const Span& span : survey.spans[kLargeHeap]) {
+    span.for_each_block([&](const Block& block) {
+      if (block.state == Block::kFree) largest = std::max(largest, block.size);
+    });
+  }
+  return largest;
+}
+
+void PagedBacking::allow_peer(int peer) {
+  if (pages_) {
+    pages_->allow_peer(peer);
+  } else {
+    early_peers_.push_back(peer);
+  }
+}
+
+size_t PagedBacking::choose_page_size(size_t limit) const {
+  const size_t share = std::min(limit, state_.traits.total_bytes) / kPagesPerDevice;
+  const size_t wanted =
+      settings_.page_size ? settings_.page_size : std::clamp(share, kMiB, kLargestAutomaticPage);
+  return round_up(wanted, state_.traits.granularity);
+}
+
+PagePool& PagedBacking::pages_for(size_t limit) {
+  if (!pages_) {
+    pages_.emplace(state_, choose_page_size(limit));
+    for (const int peer : early_peers_) pages_->allow_peer(peer);
+  }
+  return *pages_;
+}
+
+size_t PagedBacking::affordable_pages(size_t limit) {
+  const size_t permitted = saturating_sub(limit, pages_->reserved_bytes());
+  return std::min(permitted, state_.driver.available_bytes()) / pages_->page_size();
+}
+
+void PagedBacking::add_segment(HeapId heap, size_t request_size) {
+  // Large enough that nearly every job stays in one segment for each heap.
+  const size_t total = state_.traits.total_bytes;
+  const std::array<size_t, kHeaps> ample = {total / 8, 2 * total, kAliasesPerPage * total};
+  size_t size = round_up(std::max(ample[heap], request_size), pages_->page_size());
+  const size_t least = round_up(request_size, pages_->page_size());
+  Address base = 0;
+  while (!base) {
+    try {
+      state_.tally(&Tallies::driver_calls);
+      base = state_.driver.reserve_addresses(size);
+    } catch (const Error& error) {
+      // Addresses run short under `ulimit -v` and on some embedded devices.
+      if (error.status() != TESSALLOC_OUT_OF_MEMORY || size == least) throw;
+      size = std::max(least, round_down(size / 4, pages_->page_size()));
+    }
+  }
+  const std::lock_guard lock(state_.lock);
+  state_.heaps[heap].add_segment(base, size);
+}
+
+void PagedBacking::free_unused_segments() {
+  for (Heap& heap : state_.heaps) {
+    for (auto next = heap.segments().begin(); next != heap.segments().end();) {
+      const Segment& segment = *next++;
+      if (!pages_->forget_if_unmapped(segment)) continue;
+      state_.tally(&Tallies::driver_calls);
+      state_.driver.free_addresses(segment.base, segment.size);
+      const std::lock_guard lock(state_.lock);
+      heap.remove_segment(segment);
+    }
+  }
+}
+
+void PagedBacking::bound_aliases(Stream& caller) {
+  PagePool& pages = *pages_;
+  const size_t bound = kAliasesPerPage * pages.page_count() + kAliasesAlwaysAllowed;
+  if (pages.alias_count() <= bound) return;
+  // Only a stream that is stuck, or gone, lets them get this far.
+  if (pages.alias_count() > 2 * bound) state_.finish_all_marks(&caller);
+
+  std::vector<Place> aliases = pages.aliases();
+  std::sort(aliases.begin(), aliases.end(), [&](Place a, Place b) {
+    return pages.slot(a).stale_since < pages.slot(b).stale_since;
+  });
+  // A quarter at a time, since each unmapping may stall the host.
+  aliases.resize(aliases.size() - bound * 3 / 4);
+  pages.unmap_finished(aliases, &caller);
+}
+
+void PagedBacking::release_finished_pages(size_t most, const Stream* caller) {
+  PagePool& pages = *pages_;
+  {
+    const std::lock_guard lock(state_.lock);
+    Survey survey(state_, pages, is_finished, 0, nullptr);
+    survey.idle.resize(std::min(survey.idle.size(), survey.spares + most));
+    evict(state_, pages, survey.idle, Mark{});
+  }
+  pages.unmap_finished(pages.aliases(), caller);
+  pages.release_unmapped();
+}
+
+}  // namespace tessalloc

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "backing/backing.h"
+#include "backing/device_state.h"
+
+namespace tessalloc {
+
+// Segments straight from cuMemAlloc, for devices without virtual memory management. They cannot be
+// defragmented: a segment goes back to the device only when all of it is free.
+class PlainBacking final : public Backing {
+ public:
+  explicit PlainBacking(DeviceState& state) : state_(state) {}
+  ~PlainBacking() override;
+  PlainBacking(const PlainBacking&) = delete;
+  PlainBacking& operator=(const PlainBacking&) = delete;
+
+  Block* supply(const Request& request) override;
+  void abandon_request() override {}  // a segment is only taken when it serves the request
+  void repay_loans() override {}      // it makes none
+  void release_idle() override;
+  size_t largest_available(size_t limit) override;
+  void allow_peer(int /*peer*/) override {}  // cuCtxEnablePeerAccess covers plain memory
+
+ private:
+  Block* reuse(const Request& request);
+  Block* add_segment(const Request& request, size_t size);
+  bool release_largest_idle_segment(const Stream* caller);
+  size_t permitted_growth(size_t limit);
+
+  DeviceState& state_;
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,84 @@
+#include "backing/survey.h"
+
+#include <algorithm>
+
+namespace tessalloc {
+namespace {
+
+bool must_wait(const Mark& mark, const Stream* caller) {
+  return mark.stream != caller && !mark.finished();
+}
+
+// Adds the whole pages in each stretch of free blocks between the span's holes.
+void add_idle_pages(const Span& span, PagePool& pool, const Stream* caller,
+                    std::vector<IdlePage>& idle) {
+  const size_t page_size = pool.page_size();
+  if (span.size() < page_size) return;
+  const Address base = span.segment().base;
+  const std::vector<Slot>& slots = pool.slots(span.segment());
+  const auto inside = [&](const Block* block) { return block && block->address < span.end; };
+  for (Block* block = span.first; inside(block); block = block->above) {
+    if (block->state == Block::kHole) continue;
+    Block* holder = block;
+    while (inside(block->above) && block->above->state == Block::kFree) block = block->above;
+    const size_t first = round_up(holder->address - base, page_size) / page_size;
+    const size_t end = (block->end() - base) / page_size;
+    for (size_t index = first; index < end; ++index) {
+      const Address begin = base + index * page_size;
+      while (holder->end() <= begin) holder = holder->above;
+      bool pending = false;
+      Span{holder, begin, begin + page_size}.for_each_block(
+          [&](const Block& part) { pending |= must_wait(part.mark, caller); });
+      idle.push_back({slots[index].page, holder, end - first, pending});
+    }
+  }
+}
+
+}  // namespace
+
+Survey::Survey(DeviceState& state, PagePool& pool, const Heap::Usable& usable, size_t smallest_seed,
+               const Stream* caller) {
+  for (Page& page : pool.pages()) {
+    page.idle = false;
+    if (page.home || !usable(page.last_use)) continue;
+    idle.push_back({&page, nullptr, 0, must_wait(page.last_use, caller)});
+    ++spares;
+  }
+  for (const Heap& heap : state.heaps) {
+    spans[heap.id()] = heap.spans(usable, smallest_seed);
+    for (const Span& span : spans[heap.id()]) add_idle_pages(span, pool, caller, idle);
+  }
+  for (const IdlePage& entry : idle) entry.page->idle = true;
+}
+
+Span home_span(const PagePool& pool, const IdlePage& idle) {
+  const Address begin = pool.address(*idle.page->home);
+  return {idle.first, begin, begin + pool.page_size()};
+}
+
+void evict(DeviceState& state, PagePool& pool, std::vector<IdlePage> pages, Mark last_use) {
+  std::vector<Span> homes;
+  for (const IdlePage& idle : pages) {
+    if (idle.page->home) homes.push_back(home_span(pool, idle));
+  }
+  std::sort(homes.begin(), homes.end(),
+            [](const Span& a, const Span& b) { return a.begin < b.begin; });
+
+  // Every claim comes before the first merge, which could free a block that a span starts from.
+  std::vector<Claim> claims;
+  for (size_t i = 0; i < homes.size();) {
+    Span run = homes[i++];
+    while (i < homes.size() && homes[i].begin == run.end && &homes[i].segment() == &run.segment()) {
+      run.end = homes[i++].end;
+    }
+    claims.push_back(state.heaps[run.segment().heap].claim(run));
+  }
+  for (const Claim& claim : claims) state.heaps[claim.pieces[0].block->segment->heap].vacate(claim);
+
+  for (const IdlePage& idle : pages) {
+    if (idle.page->home) pool.evict(*idle.page, last_use);
+    idle.page->last_use = last_use;
+  }
+}
+
+}  // namespace tessalloc

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "backing/page_pool.h"
+#include "blocks/heap.h"
+
+namespace tessalloc {
+
+struct IdlePage {
+  Page* page;
+  Block* first;      // at or below the page's home; null for a spare page
+  size_t run_pages;  // how many idle pages lie side by side with it
+  bool pending;      // taking it means waiting for another stream
+};
+
+// What is there to build with: the unused spans of the heaps, and the pages that hold nothing.
+// It is valid while the device's lock is held and no block merges.
+struct Survey {
+  // Also sets each page's `idle`.
+  Survey(DeviceState& state, PagePool& pool, const Heap::Usable& usable, size_t smallest_seed,
+         const Stream* caller);
+
+  std::array<std::vector<Span>, kHeaps> spans;
+  std::vector<IdlePage> idle;  // the spare ones first
+  size_t spares = 0;
+};
+
+// Takes idle pages from their homes, which become holes. Spare ones only get the new mark.
+// The survey is invalid afterwards.
+void evict(DeviceState& state, PagePool& pool, std::vector<IdlePage> pages, Mark last_use);
+
+// Where a page that is not spare lies.
+Span home_span(const PagePool& pool, const IdlePage& idle);
+
+}  // namespace tessalloc

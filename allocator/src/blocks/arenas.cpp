@@ -1,0 +1,50 @@
+#include "blocks/arenas.h"
+
+#include <utility>
+
+namespace tessalloc {
+
+Block* Arenas::take_from_new_slab(Block* memory, size_t size) {
+  Slab* slab = slabs_.take();
+  *slab = {memory, nullptr, 0, &arena_of(*memory->mark.stream, size)};
+  for (Address end = memory->end(); end > memory->address; end -= size) {
+    Block* cell = cells_.take();
+    cell->address = end - size;
+    cell->size = size;
+    cell->mark = memory->mark;
+    cell->slab = slab;
+    cell->next = std::exchange(slab->free_cells, cell);
+  }
+  slab->arena->push_front(slab);
+  return take_cell(slab);
+}
+
+bool Arenas::dissolve_empty_slabs() {
+  bool any = false;
+  for (const auto& classes : streams_) {
+    if (!classes) continue;
+    for (const Arena& arena : *classes) {
+      for (Slab* next = arena.front(); next;) {
+        Slab* slab = std::exchange(next, next->next);
+        if (slab->live_cells > 0) continue;
+        dissolve(slab);
+        any = true;
+      }
+    }
+  }
+  return any;
+}
+
+void Arenas::add_stream(const Stream& stream) {
+  streams_.resize(std::max(streams_.size(), stream.index() + 1));
+  streams_[stream.index()] = std::make_unique<Classes>();
+}
+
+void Arenas::dissolve(Slab* slab) {
+  slab->arena->remove(slab);
+  for (Block* cell = slab->free_cells; cell;) cells_.give(std::exchange(cell, cell->next));
+  heap_.give(slab->memory);
+  slabs_.give(slab);
+}
+
+}  // namespace tessalloc

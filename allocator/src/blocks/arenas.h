@@ -1,0 +1,87 @@
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <memory>
+#include <vector>
+
+#include "blocks/block.h"
+#include "blocks/heap.h"
+#include "support/intrusive_list.h"
+#include "support/object_pool.h"
+
+namespace tessalloc {
+
+// A block of the small heap, cut into equal cells for one stream.
+struct Slab {
+  Block* memory = nullptr;
+  Block* free_cells = nullptr;
+  size_t live_cells = 0;
+  IntrusiveList<Slab>* arena = nullptr;  // lists it while it has a free cell
+  Slab* prev = nullptr;
+  Slab* next = nullptr;
+};
+
+// For each stream, one arena for each multiple of the alignment up to 32 KiB. Such fine classes
+// round nothing up; above them the heap fits sizes exactly.
+class Arenas {
+ public:
+  static constexpr size_t kLargestCell = 32 * kKiB;
+
+  explicit Arenas(Heap& heap) : heap_(heap) {}
+
+  // Small enough that one survivor in each class pins little.
+  static size_t slab_size(size_t cell_size) {
+    return cell_size * std::min<size_t>(64, 256 * kKiB / cell_size);
+  }
+
+  // Null if the arena is full and the heap has no block of the stream's for a new slab.
+  Block* take(size_t size, Stream& stream) {
+    Slab* slab = arena_of(stream, size).front();
+    if (slab) return take_cell(slab);
+    Block* memory = heap_.take(slab_size(size), stream);
+    return memory ? take_from_new_slab(memory, size) : nullptr;
+  }
+
+  Block* take_from_new_slab(Block* memory, size_t size);
+
+  void give(Block* cell) {
+    Slab* slab = cell->slab;
+    if (!slab->free_cells) slab->arena->push_front(slab);
+    cell->next = slab->free_cells;
+    slab->free_cells = cell;
+    slab->memory->mark.tick = std::max(slab->memory->mark.tick, cell->mark.tick);
+    // An arena keeps its last slab, or a lone temporary would build and dissolve one each time.
+    if (--slab->live_cells == 0 && (slab->prev || slab->next)) dissolve(slab);
+  }
+
+  // True if there were any.
+  bool dissolve_empty_slabs();
+
+ private:
+  using Arena = IntrusiveList<Slab>;
+  using Classes = std::array<Arena, kLargestCell / kAlignment>;
+
+  Arena& arena_of(const Stream& stream, size_t size) {
+    if (stream.index() >= streams_.size() || !streams_[stream.index()]) add_stream(stream);
+    return (*streams_[stream.index()])[size / kAlignment - 1];
+  }
+  void add_stream(const Stream& stream);
+
+  static Block* take_cell(Slab* slab) {
+    Block* cell = slab->free_cells;
+    slab->free_cells = cell->next;
+    ++slab->live_cells;
+    if (!slab->free_cells) slab->arena->remove(slab);
+    return cell;
+  }
+
+  void dissolve(Slab* slab);
+
+  Heap& heap_;
+  std::vector<std::unique_ptr<Classes>> streams_;
+  ObjectPool<Slab> slabs_;
+  ObjectPool<Block> cells_;
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,142 @@
+#include "blocks/heap.h"
+
+namespace tessalloc {
+
+Segment& Heap::add_segment(Address base, size_t size) {
+  Block* hole = blocks_.take();
+  Segment& segment = segments_.emplace_back(Segment{base, size, id_, hole});
+  *hole = {};
+  hole->address = base;
+  hole->size = size;
+  hole->segment = &segment;
+  make_hole(hole);
+  return segment;
+}
+
+void Heap::remove_segment(const Segment& segment) {
+  holes_.remove(segment.first);
+  blocks_.give(segment.first);
+  segments_.remove_if([gone = &segment](const Segment& other) { return &other == gone; });
+}
+
+std::vector<Span> Heap::spans(const Usable& usable, size_t smallest_seed) const {
+  const auto is_open = [&](const Block* block) {
+    return block &&
+           (block->state == Block::kHole || (block->state == Block::kFree && usable(block->mark)));
+  };
+  std::vector<Span> found;
+  const auto grow_from = [&](Block* seed) {
+    if (!is_open(seed)) return;
+    Block* first = seed;
+    while (is_open(first->below)) {
+      first = first->below;
+      // Only the lowest seed of a span reports it.
+      if (first->state == Block::kHole || first->size >= smallest_seed) return;
+    }
+    const Block* last = seed;
+    while (is_open(last->above)) last = last->above;
+    found.push_back({first, first->address, last->end()});
+  };
+  for (Block* hole = holes_.front(); hole; hole = hole->next) grow_from(hole);
+  for_each_free_block(smallest_seed, grow_from);
+  return found;
+}
+
+void Heap::adopt_finished(Stream& stream) {
+  std::vector<Block*> finished;
+  for_each_free_block(0, [&](Block* block) {
+    if (block->mark.stream != &stream && block->mark.finished()) finished.push_back(block);
+  });
+  for (Block* block : finished) {
+    unlist(block);
+    block->mark = {&stream, 0};
+    give(block);
+  }
+}
+
+Block* Heap::hole_at(Address address) const {
+  Block* hole = holes_.front();
+  while (address < hole->address || address >= hole->end()) hole = hole->next;
+  return hole;
+}
+
+Claim Heap::claim(const Span& span) {
+  Claim claim;
+  for (Block* block = span.first; block && block->address < span.end; block = block->above) {
+    if (block->end() <= span.begin) continue;
+    unlist(block);
+    if (block->address < span.begin) {
+      Block* wanted = split(block, span.begin);
+      list(block);
+      block = wanted;
+    }
+    if (block->end() > span.end) list(split(block, span.end));
+    claim.pieces.push_back({block, block->state == Block::kHole});
+    block->state = Block::kTaken;
+  }
+  return claim;
+}
+
+Block* Heap::fill(const Claim& claim, size_t size, Mark mark) {
+  Block* block = fuse(claim);
+  block->mark = mark;
+  if (block->size > size) give(split(block, block->address + size));
+  return block;
+}
+
+void Heap::vacate(const Claim& claim) { make_hole(fuse(claim)); }
+
+void Heap::restore(const Claim& claim) {
+  for (const auto& [block, was_hole] : claim.pieces) was_hole ? make_hole(block) : give(block);
+}
+
+void Heap::add_bins(const Stream& stream) {
+  bins_.resize(std::max(bins_.size(), stream.index() + 1));
+  bins_[stream.index()] = std::make_unique<FreeBins>();
+}
+
+Block* Heap::split(Block* block, Address at) {
+  Block* upper = cut_top(block, block->end() - at);
+  upper->state = block->state;
+  block->size -= upper->size;
+  return upper;
+}
+
+Block* Heap::fuse(const Claim& claim) {
+  Block* whole = claim.pieces.back().block;
+  for (size_t i = 1; i < claim.pieces.size(); ++i) whole->size += absorb_below(whole);
+  return whole;
+}
+
+void Heap::list(Block* block) {
+  if (block->state == Block::kHole) {
+    holes_.push_front(block);
+  } else {
+    bins_of(*block->mark.stream).insert(block);
+  }
+}
+
+void Heap::unlist(Block* block) {
+  if (block->state == Block::kHole) {
+    holes_.remove(block);
+  } else {
+    bins_of(*block->mark.stream).remove(block);
+  }
+}
+
+void Heap::make_hole(Block* block) {
+  if (block->below && block->below->state == Block::kHole) {
+    holes_.remove(block->below);
+    block->size += absorb_below(block);
+  }
+  if (block->above && block->above->state == Block::kHole) {
+    block = block->above;
+    holes_.remove(block);
+    block->size += absorb_below(block);
+  }
+  block->state = Block::kHole;
+  block->mark = {};
+  holes_.push_front(block);
+}
+
+}  // namespace tessalloc

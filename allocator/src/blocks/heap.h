@@ -1,0 +1,186 @@
+// Note [One address space for all streams]
+// Streams share segments. A free block belongs to the stream that freed it and merges only with
+// that stream's, so reuse on one stream needs no fence. Handing memory to another stream is
+// bookkeeping, not remapping, and an unused stream holds no page and no address.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <list>
+#include <memory>
+#include <vector>
+
+#include "blocks/block.h"
+#include "blocks/free_bins.h"
+#include "support/intrusive_list.h"
+#include "support/object_pool.h"
+
+namespace tessalloc {
+
+// Part of a segment that holds only free blocks and holes.
+struct Span {
+  Block* first = nullptr;  // at or below `begin`; still valid after claims
+  Address begin = 0;
+  Address end = 0;
+
+  Segment& segment() const { return *first->segment; }
+  size_t size() const { return end - begin; }
+
+  template <class Visit>
+  void for_each_block(Visit&& visit) const {
+    for (Block* block = first; block && block->address < end; block = block->above) {
+      if (block->end() > begin) visit(*block);
+    }
+  }
+};
+
+// Adjacent blocks, out of everyone's reach while the driver works on their addresses.
+struct Claim {
+  struct Piece {
+    Block* block;
+    bool was_hole;
+  };
+  std::vector<Piece> pieces;
+};
+
+// Divides the its segments into blocks. It knows nothing of what backs them.
+class Heap {
+ public:
+  using Usable = std::function<bool(const Mark&)>;
+
+  explicit Heap(HeapId id) : id_(id) {}
+
+  HeapId id() const { return id_; }
+
+  // One of the stream's own free blocks, or null.
+  Block* take(size_t size, Stream& stream) {
+    FreeBins& bins = bins_of(stream);
+    Block* block = bins.find(size);
+    if (!block) return nullptr;
+    if (block->size == size) {
+      bins.remove(block);
+      block->state = Block::kTaken;
+      return block;
+    }
+    // Big and lesser blocks fill a gap from opposite ends, so that the big ones leave room in one
+    // piece when they go. Next to a hole all pack downwards, away from where the heap grows.
+    const bool from_top = size > kBigBlock && block->above && block->above->state != Block::kHole;
+    Block* taken = from_top ? cut_top(block, size) : cut_bottom(block, size);
+    bins.resize(block, block->size - size);
+    return taken;
+  }
+
+  // Makes a taken block free for the stream of its mark.
+  void give(Block* block) {
+    FreeBins& bins = bins_of(*block->mark.stream);
+    const auto mergeable = [block](const Block* other) {
+      return other && other->state == Block::kFree && other->mark.stream == block->mark.stream;
+    };
+    if (Block* below = block->below; mergeable(below)) {
+      bins.remove(below);
+      block->size += absorb_below(block);
+    }
+    if (Block* above = block->above; mergeable(above)) {
+      bins.resize(above, above->size + absorb_below(above));
+    } else {
+      block->state = Block::kFree;
+      bins.insert(block);
+    }
+  }
+
+  // The new segment is one hole.
+  Segment& add_segment(Address base, size_t size);
+  // The segment must be one hole.
+  void remove_segment(const Segment& segment);
+  std::list<Segment>& segments() { return segments_; }
+
+  template <class Visit>
+  void for_each_free_block(size_t smallest, Visit&& visit) const {
+    for (const auto& bins : bins_) {
+      if (bins) bins->for_each_at_least(smallest, visit);
+    }
+  }
+
+  // The maximal spans of holes and usable free blocks. To stay quick among many splinters, it skips
+  // spans that have no hole and no block of `smallest_seed` bytes.
+  std::vector<Span> spans(const Usable& usable, size_t smallest_seed) const;
+
+  // Hands the stream every free block that other streams have finished with.
+  void adopt_finished(Stream& stream);
+
+  // The address must lie in a hole.
+  Block* hole_at(Address address) const;
+
+  Claim claim(const Span& span);
+  // The claim is backed: its first `size` bytes are taken, and the rest is free behind `mark`.
+  Block* fill(const Claim& claim, size_t size, Mark mark);
+  // The claim has lost its pages.
+  void vacate(const Claim& claim);
+  // Nothing came of the claim.
+  void restore(const Claim& claim);
+
+ private:
+  static constexpr size_t kBigBlock = 32 * kMiB;
+
+  FreeBins& bins_of(const Stream& stream) {
+    if (stream.index() >= bins_.size() || !bins_[stream.index()]) add_bins(stream);
+    return *bins_[stream.index()];
+  }
+  void add_bins(const Stream& stream);
+
+  Block* new_taken_block(const Block& source, Address address, size_t size) {
+    Block* block = blocks_.take();
+    block->address = address;
+    block->size = size;
+    block->mark = source.mark;
+    block->segment = source.segment;
+    block->state = Block::kTaken;
+    return block;
+  }
+
+  // These two cut a taken block off one end of `block`, whose size the caller has to reduce.
+  Block* cut_bottom(Block* block, size_t size) {
+    Block* bottom = new_taken_block(*block, block->address, size);
+    bottom->below = block->below;
+    bottom->above = block;
+    (block->below ? block->below->above : block->segment->first) = bottom;
+    block->below = bottom;
+    block->address += size;
+    return bottom;
+  }
+
+  Block* cut_top(Block* block, size_t size) {
+    Block* top = new_taken_block(*block, block->end() - size, size);
+    top->below = block;
+    top->above = block->above;
+    if (block->above) block->above->below = top;
+    block->above = top;
+    return top;
+  }
+
+  // Extends `block` over its unlisted neighbour, and returns the size that the caller has to add.
+  size_t absorb_below(Block* block) {
+    Block* gone = block->below;
+    block->address = gone->address;
+    block->mark.tick = std::max(block->mark.tick, gone->mark.tick);
+    block->below = gone->below;
+    (block->below ? block->below->above : block->segment->first) = block;
+    blocks_.give(gone);
+    return gone->size;
+  }
+
+  // Returns the upper part of an unlisted block.
+  Block* split(Block* block, Address at);
+  Block* fuse(const Claim& claim);
+  void list(Block* block);
+  void unlist(Block* block);
+  void make_hole(Block* block);
+
+  HeapId id_;
+  ObjectPool<Block> blocks_;
+  std::vector<std::unique_ptr<FreeBins>> bins_;  // by stream
+  IntrusiveList<Block> holes_;
+  std::list<Segment> segments_;
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,250 @@
+#include "driver/cuda_driver.h"
+
+#include <dlfcn.h>
+
+#include <atomic>
+#include <string>
+
+#include "driver/cuda_abi.h"
+#include "support/error.h"
+
+namespace tessalloc {
+namespace {
+
+using cuda::Context;
+using cuda::DevicePointer;
+using cuda::Result;
+
+void* library() {
+  static void* const handle = [] {
+    void* opened = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    if (opened) return opened;
+    throw Error(TESSALLOC_DRIVER_ERROR,
+                std::string("cannot load the NVIDIA driver: ") + dlerror());  // NOLINT(*-mt-unsafe)
+  }();
+  return handle;
+}
+
+[[noreturn]] void fail(const char* call, Result result);
+
+// An entry point that is looked up when first called, so that a driver need only have those used.
+template <class... Arguments>
+class Entry {
+ public:
+  constexpr explicit Entry(const char* name) noexcept : name_(name) {}
+
+  Result unchecked(Arguments... arguments) {
+    void* symbol = symbol_.load(std::memory_order_relaxed);
+    if (!symbol) {
+      symbol = dlsym(library(), name_);
+      if (!symbol) throw Error(TESSALLOC_DRIVER_ERROR, std::string("the driver lacks ") + name_);
+      symbol_.store(symbol, std::memory_order_relaxed);
+    }
+    return reinterpret_cast<Result (*)(Arguments...)>(symbol)(arguments...);
+  }
+
+  // False if the call returned `tolerated`.
+  bool unless(Result tolerated, Arguments... arguments) {
+    const Result result = unchecked(arguments...);
+    if (result != cuda::kSuccess && result != tolerated) fail(name_, result);
+    return result == cuda::kSuccess;
+  }
+
+  void operator()(Arguments... arguments) { unless(cuda::kSuccess, arguments...); }
+
+ private:
+  const char* name_;
+  std::atomic<void*> symbol_{nullptr};
+};
+
+namespace cu {
+using Properties = const cuda::AllocationProperties*;
+Entry<unsigned> init("cuInit");
+Entry<Result, const char**> error_name("cuGetErrorName");
+Entry<int*> device_count("cuDeviceGetCount");
+Entry<int*, int> device_get("cuDeviceGet");
+Entry<int*, int, int> attribute("cuDeviceGetAttribute");
+Entry<Context*, int> context_retain("cuDevicePrimaryCtxRetain");
+Entry<int> context_release("cuDevicePrimaryCtxRelease_v2");
+Entry<Context*> context_current("cuCtxGetCurrent");
+Entry<Context> context_push("cuCtxPushCurrent_v2");
+Entry<Context*> context_pop("cuCtxPopCurrent_v2");
+Entry<> context_synchronize("cuCtxSynchronize");
+Entry<size_t*, size_t*> memory_info("cuMemGetInfo_v2");
+Entry<size_t*, Properties, int> granularity("cuMemGetAllocationGranularity");
+Entry<DevicePointer*, size_t, size_t, DevicePointer, uint64_t> reserve("cuMemAddressReserve");
+Entry<DevicePointer, size_t> address_free("cuMemAddressFree");
+Entry<PageHandle*, size_t, Properties, uint64_t> create("cuMemCreate");
+Entry<PageHandle> release("cuMemRelease");
+Entry<DevicePointer, size_t, size_t, PageHandle, uint64_t> map("cuMemMap");
+Entry<DevicePointer, size_t, const cuda::Access*, size_t> set_access("cuMemSetAccess");
+Entry<DevicePointer, size_t> unmap("cuMemUnmap");
+Entry<DevicePointer*, size_t> allocate("cuMemAlloc_v2");
+Entry<DevicePointer> free("cuMemFree_v2");
+Entry<EventHandle*, unsigned> event_create("cuEventCreate");
+Entry<EventHandle> event_destroy("cuEventDestroy_v2");
+Entry<EventHandle, StreamHandle> event_record("cuEventRecord");
+Entry<EventHandle> event_query("cuEventQuery");
+Entry<StreamHandle, EventHandle, unsigned> stream_wait("cuStreamWaitEvent");
+Entry<StreamHandle> stream_query("cuStreamQuery");
+Entry<StreamHandle, int*> stream_capturing("cuStreamIsCapturing");
+}  // namespace cu
+
+void fail(const char* call, Result result) {
+  const char* name = nullptr;
+  cu::error_name.unchecked(result, &name);
+  throw Error(result == cuda::kOutOfMemory ? TESSALLOC_OUT_OF_MEMORY : TESSALLOC_DRIVER_ERROR,
+              std::string(call) + " failed with " + (name ? name : "an unknown error") + " (" +
+                  std::to_string(result) + ")");
+}
+
+// The null stream names the current context's, and callers may have any context current, or none.
+class InContext {
+ public:
+  explicit InContext(Context wanted) {
+    Context current = nullptr;
+    cu::context_current(&current);
+    if (current == wanted) return;
+    cu::context_push(wanted);
+    pushed_ = true;
+  }
+  ~InContext() {
+    Context popped = nullptr;
+    if (pushed_) succeeds([&] { cu::context_pop(&popped); });
+  }
+  InContext(const InContext&) = delete;
+  InContext& operator=(const InContext&) = delete;
+
+ private:
+  bool pushed_ = false;
+};
+
+class CudaDriver final : public Driver {
+ public:
+  explicit CudaDriver(int ordinal) {
+    cu::init(0);
+    int count = 0;
+    cu::device_count(&count);
+    if (ordinal >= count) {
+      throw Error(TESSALLOC_INVALID_ARGUMENT, "there is no device " + std::to_string(ordinal) +
+                                                  "; the driver shows " + std::to_string(count));
+    }
+    cu::device_get(&device_, ordinal);
+    page_properties_.location.id = ordinal;
+    integrated_ = has(cuda::kIntegratedAttribute);
+    cu::context_retain(&context_, device_);
+  }
+  ~CudaDriver() override {
+    succeeds([&] { cu::context_release(device_); });
+  }
+  CudaDriver(const CudaDriver&) = delete;
+  CudaDriver& operator=(const CudaDriver&) = delete;
+
+  DeviceTraits traits() override {
+    const InContext scope(context_);
+    DeviceTraits traits;
+    size_t available = 0;
+    cu::memory_info(&available, &traits.total_bytes);
+    if (has(cuda::kVirtualMemoryAttribute)) {
+      cu::granularity(&traits.granularity, &page_properties_, cuda::kMinimumGranularity);
+    }
+    return traits;
+  }
+
+  size_t available_bytes() override {
+    size_t available = 0;
+    size_t total = 0;
+    in_context(cu::memory_info, &available, &total);
+    // Where the GPU shares the host's memory, the figure leaves out what the kernel can reclaim.
+    return integrated_ ? total : available;
+  }
+
+  Address reserve_addresses(size_t bytes) override {
+    DevicePointer base = 0;
+    in_context(cu::reserve, &base, bytes, 0U, 0U, 0U);
+    return base;
+  }
+  void free_addresses(Address base, size_t bytes) override {
+    in_context(cu::address_free, base, bytes);
+  }
+
+  std::optional<PageHandle> create_page(size_t bytes) override {
+    const InContext scope(context_);
+    PageHandle page = 0;
+    if (!cu::create.unless(cuda::kOutOfMemory, &page, bytes, &page_properties_, 0)) return {};
+    return page;
+  }
+  void release_page(PageHandle page) override { in_context(cu::release, page); }
+
+  void map(Address at, size_t bytes, PageHandle page) override {
+    in_context(cu::map, at, bytes, 0U, page, 0U);
+  }
+  void grant_access(Address at, size_t bytes, const std::vector<int>& devices) override {
+    std::vector<cuda::Access> grants(devices.size());
+    for (size_t i = 0; i < devices.size(); ++i) grants[i].location.id = devices[i];
+    in_context(cu::set_access, at, bytes, grants.data(), grants.size());
+  }
+  void unmap(Address at, size_t bytes) override { in_context(cu::unmap, at, bytes); }
+
+  std::optional<Address> allocate_plain(size_t bytes) override {
+    const InContext scope(context_);
+    DevicePointer base = 0;
+    if (!cu::allocate.unless(cuda::kOutOfMemory, &base, bytes)) return {};
+    return base;
+  }
+  void free_plain(Address base) override { in_context(cu::free, base); }
+
+  EventHandle create_event() override {
+    EventHandle event = nullptr;
+    in_context(cu::event_create, &event, cuda::kEventWithoutTiming);
+    return event;
+  }
+  void destroy_event(EventHandle event) override { in_context(cu::event_destroy, event); }
+  void record_event(EventHandle event, StreamHandle stream) override {
+    in_context(cu::event_record, event, stream);
+  }
+  bool event_finished(EventHandle event) override {
+    const InContext scope(context_);
+    return cu::event_query.unless(cuda::kNotReady, event);
+  }
+  void wait_event(StreamHandle stream, EventHandle event) override {
+    in_context(cu::stream_wait, stream, event, 0U);
+  }
+  bool stream_idle(StreamHandle stream) override {
+    const InContext scope(context_);
+    return cu::stream_query.unless(cuda::kNotReady, stream);
+  }
+  bool stream_capturing(StreamHandle stream) override {
+    const InContext scope(context_);
+    int status = cuda::kNotCapturing;
+    return !cu::stream_capturing.unless(cuda::kImplicitCapture, stream, &status) ||
+           status != cuda::kNotCapturing;
+  }
+  void synchronize() override { in_context(cu::context_synchronize); }
+
+ private:
+  template <class Call, class... Arguments>
+  void in_context(Call& call, Arguments... arguments) const {
+    const InContext scope(context_);
+    call(arguments...);
+  }
+
+  bool has(int attribute) const {
+    int value = 0;
+    cu::attribute(&value, attribute, device_);
+    return value != 0;
+  }
+
+  int device_ = 0;
+  Context context_ = nullptr;
+  bool integrated_ = false;
+  cuda::AllocationProperties page_properties_;
+};
+
+}  // namespace
+
+std::unique_ptr<Driver> open_cuda_device(int device) {
+  return std::make_unique<CudaDriver>(device);
+}
+
+}  // namespace tessalloc

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "support/units.h"
+
+namespace tessalloc {
+
+using PageHandle = uint64_t;
+using StreamHandle = void*;
+using EventHandle = void*;
+
+struct DeviceTraits {
+  size_t total_bytes = 0;
+  size_t granularity = 0;  // of virtual memory; 0 where the device has none
+};
+
+// All that the policy asks of one device. A call that fails throws Error and changes nothing,
+// except that a full device makes create_page and allocate_plain return nothing.
+class Driver {
+ public:
+  virtual ~Driver() = default;
+
+  virtual DeviceTraits traits() = 0;
+  virtual size_t available_bytes() = 0;
+
+  virtual Address reserve_addresses(size_t bytes) = 0;
+  virtual void free_addresses(Address base, size_t bytes) = 0;
+  virtual std::optional<PageHandle> create_page(size_t bytes) = 0;
+  virtual void release_page(PageHandle page) = 0;
+  virtual void map(Address at, size_t bytes, PageHandle page) = 0;
+  virtual std::optional<Address> allocate_plain(size_t bytes) = 0;
+
+  // These three may block on pending work, yet are no barrier.
+  virtual void grant_access(Address at, size_t bytes, const std::vector<int>& devices) = 0;
+  virtual void unmap(Address at, size_t bytes) = 0;
+  virtual void free_plain(Address base) = 0;
+
+  virtual EventHandle create_event() = 0;
+  virtual void destroy_event(EventHandle event) = 0;
+  virtual void record_event(EventHandle event, StreamHandle stream) = 0;
+  virtual bool event_finished(EventHandle event) = 0;
+  virtual void wait_event(StreamHandle stream, EventHandle event) = 0;
+  virtual bool stream_idle(StreamHandle stream) = 0;
+  virtual bool stream_capturing(StreamHandle stream) = 0;
+  virtual void synchronize() = 0;
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,72 @@
+#pragma once
+
+#include <algorithm>
+#include <deque>
+#include <unordered_map>
+#include <utility>
+
+#include "driver/driver.h"
+
+namespace tessalloc {
+
+// A device that only keeps the books, for replays. For one thread.
+class ModelDriver final : public Driver {
+ public:
+  ModelDriver(size_t capacity, size_t pending_steps)
+      : capacity_(capacity), pending_steps_(pending_steps) {}
+
+  // Work is queued on every stream.
+  void submit() { ++submitted_; }
+
+  void end_step() {
+    step_ends_.push_back(submitted_);
+    if (step_ends_.size() <= pending_steps_) return;
+    finished_ = std::max(finished_, step_ends_.front());
+    step_ends_.pop_front();
+  }
+
+  DeviceTraits traits() override { return {capacity_, 2 * kMiB}; }
+  size_t available_bytes() override { return capacity_ - used_; }
+
+  Address reserve_addresses(size_t bytes) override {
+    return std::exchange(next_address_, next_address_ + bytes);
+  }
+  void free_addresses(Address, size_t) override {}
+  std::optional<PageHandle> create_page(size_t bytes) override { return allocate_plain(bytes); }
+  void release_page(PageHandle page) override { free_plain(page); }
+  void map(Address, size_t, PageHandle) override {}
+  void grant_access(Address, size_t, const std::vector<int>&) override {}
+  void unmap(Address, size_t) override {}
+
+  std::optional<Address> allocate_plain(size_t bytes) override {
+    if (bytes > available_bytes()) return std::nullopt;
+    used_ += bytes;
+    return sizes_.emplace(reserve_addresses(bytes), bytes).first->first;
+  }
+  void free_plain(Address base) override { used_ -= sizes_.extract(base).mapped(); }
+
+  EventHandle create_event() override { return &events_.emplace_back(); }
+  void destroy_event(EventHandle) override {}
+  void record_event(EventHandle event, StreamHandle) override { *captured(event) = submitted_; }
+  bool event_finished(EventHandle event) override { return reached(*captured(event)); }
+  void wait_event(StreamHandle, EventHandle) override {}
+  bool stream_idle(StreamHandle) override { return reached(submitted_); }
+  bool stream_capturing(StreamHandle) override { return false; }
+  void synchronize() override { finished_ = submitted_; }
+
+ private:
+  static uint64_t* captured(EventHandle event) { return static_cast<uint64_t*>(event); }
+  bool reached(uint64_t work) const { return pending_steps_ == 0 || work <= finished_; }
+
+  size_t capacity_;
+  size_t pending_steps_;
+  size_t used_ = 0;
+  Address next_address_ = kGiB;
+  std::unordered_map<Address, size_t> sizes_;
+  uint64_t submitted_ = 0;
+  uint64_t finished_ = 0;
+  std::deque<uint64_t> step_ends_;
+  std::deque<uint64_t> events_;
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,95 @@
+#include "settings.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <map>
+#include <sstream>
+
+#include "support/error.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace tessalloc {
+namespace {
+
+constexpr size_t kLongestText = 4096;
+
+[[noreturn]] void reject(const std::string& why) { throw Error(TESSALLOC_INVALID_ARGUMENT, why); }
+
+size_t parse_page_size(const std::string& value) {
+  if (lowered(value) == "auto") return 0;
+  const size_t size = parse_size(value);
+  if (size == 0 || size % (2 * kMiB) != 0 || size > kGiB) {
+    reject("'" + value + "' is not a multiple of 2MiB between 2MiB and 1GiB");
+  }
+  return size;
+}
+
+double parse_slack(const std::string& value) {
+  const double slack = parse_percentage(value);
+  if (slack > 10) reject("'" + value + "' is over 1000%");
+  return slack;
+}
+
+bool parse_plain(const std::string& value) {
+  const std::string kind = lowered(value);
+  if (kind != "plain" && kind != "expandable") {
+    reject("'" + value + "' is neither expandable nor plain");
+  }
+  return kind == "plain";
+}
+
+void assign(Settings& settings, const std::string& key, const std::string& value) {
+  if (key == "page_size") {
+    settings.page_size = parse_page_size(value);
+  } else if (key == "slack") {
+    settings.slack = parse_slack(value);
+  } else if (key == "segments") {
+    settings.plain_segments = parse_plain(value);
+  } else {
+    reject("unknown key; the keys are page_size, segments and slack");
+  }
+}
+
+}  // namespace
+
+void Settings::apply(const std::string& text, const std::string& source) {
+  if (text.size() > kLongestText) {
+    reject(source + " is longer than " + std::to_string(kLongestText) + " characters");
+  }
+  std::string separated = text;
+  std::replace_if(
+      separated.begin(), separated.end(), [](char c) { return c == ';' || c == '\n'; }, ',');
+  std::istringstream items(separated);
+  std::map<std::string, std::string> seen;
+  for (std::string item; std::getline(items, item, ',');) {
+    item = trimmed(item);
+    if (item.empty()) continue;
+    try {
+      const size_t colon = item.find_first_of(":=");
+      if (colon == std::string::npos) reject("write it as key:value");
+      std::string key = lowered(trimmed(item.substr(0, colon)));
+      std::replace(key.begin(), key.end(), '-', '_');
+      const std::string value = trimmed(item.substr(colon + 1));
+      assign(*this, key, value);
+      if (seen.emplace(key, lowered(value)).first->second != lowered(value)) {
+        reject("the key is given twice, with different values");
+      }
+    } catch (const Error& error) {
+      std::ostringstream message;
+      message << source << ": '" << item << "': " << error.what();
+      reject(message.str());
+    }
+  }
+}
+
+Settings Settings::load(const char* overrides) {
+  Settings settings;
+  if (const char* text = std::getenv("TESSALLOC_CONF")) {  // NOLINT(concurrency-mt-unsafe)
+    settings.apply(text, "TESSALLOC_CONF");
+  }
+  if (overrides) settings.apply(overrides, "settings");
+  return settings;
+}
+
+}  // namespace tessalloc

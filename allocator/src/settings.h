@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace tessalloc {
+
+struct Settings {
+  size_t page_size = 0;  // 0 chooses by the device's size
+  double slack = 0.04;   // over the peak of live bytes, taken from the device before remapping
+  bool plain_segments = false;
+
+  // Applies "key:value,...". `source` names the text in errors.
+  void apply(const std::string& text, const std::string& source);
+
+  // The defaults, then TESSALLOC_CONF, then `overrides`, which may be null.
+  static Settings load(const char* overrides);
+};
+
+}  // namespace tessalloc

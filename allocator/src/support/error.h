@@ -1,0 +1,32 @@
+#pragma once
+
+#include <stdexcept>
+#include <string>
+
+#include "tessalloc/tessalloc.h"
+
+namespace tessalloc {
+
+class Error : public std::runtime_error {
+ public:
+  Error(tessalloc_status status, const std::string& message)
+      : std::runtime_error(message), status_(status) {}
+
+  tessalloc_status status() const { return status_; }
+
+ private:
+  tessalloc_status status_;
+};
+
+// For clean-up whose failure leaves a consistent state that a later call picks up.
+template <class Action>
+bool succeeds(Action&& action) {
+  try {
+    action();
+    return true;
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+}  // namespace tessalloc
