@@ -1,0 +1,14 @@
+find_package(GTest CONFIG REQUIRED)
+
+function(add_suite name)
+  add_executable(${name} ${ARGN})
+  # The allocator opens libcuda.so.1 by name, and finds the simulated one already loaded.
+  target_link_libraries(${name} PRIVATE tessalloc_objects simgpu GTest::gmock_main)
+  add_test(NAME ${name} COMMAND ${name})
+  set_tests_properties(${name} PROPERTIES TIMEOUT 900 ENVIRONMENT "TESSALLOC_CONF=")
+endfunction()
+
+add_suite(core_test allocation_test.cpp cuda_abi_test.cpp defragmentation_test.cpp
+          failures_test.cpp settings_test.cpp simgpu_test.cpp streams_test.cpp)
+add_suite(cached_path_test cached_path_test.cpp)
+add_suite(random_programs_test random_programs_test.cpp)

@@ -1,0 +1,42 @@
+#include "driver/cuda_abi.h"
+
+#include <cuda.h>
+#include <gtest/gtest.h>
+
+#include <cstring>
+
+namespace tessalloc::cuda {
+namespace {
+
+TEST(CudaAbi, ValuesAgreeWithTheHeader) {
+  EXPECT_EQ(kSuccess, CUDA_SUCCESS);
+  EXPECT_EQ(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT_EQ(kNotReady, CUDA_ERROR_NOT_READY);
+  EXPECT_EQ(kImplicitCapture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
+  EXPECT_EQ(kIntegratedAttribute, CU_DEVICE_ATTRIBUTE_INTEGRATED);
+  EXPECT_EQ(kVirtualMemoryAttribute, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
+  EXPECT_EQ(kMinimumGranularity, CU_MEM_ALLOC_GRANULARITY_MINIMUM);
+  EXPECT_EQ(kNotCapturing, CU_STREAM_CAPTURE_STATUS_NONE);
+  EXPECT_EQ(kEventWithoutTiming, CU_EVENT_DISABLE_TIMING);
+}
+
+template <class Ours, class Theirs>
+bool same_bytes(const Ours& ours, const Theirs& theirs) {
+  static_assert(sizeof(Ours) == sizeof(Theirs) && alignof(Ours) == alignof(Theirs));
+  return std::memcmp(&ours, &theirs, sizeof(Ours)) == 0;
+}
+
+TEST(CudaAbi, StructsAgreeWithTheHeader) {
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = 3;
+  AllocationProperties ours;
+  ours.location.id = 3;
+  EXPECT_TRUE(same_bytes(ours, properties));
+  EXPECT_TRUE(same_bytes(Access{ours.location},
+                         CUmemAccessDesc{properties.location, CU_MEM_ACCESS_FLAGS_PROT_READWRITE}));
+}
+
+}  // namespace
+}  // namespace tessalloc::cuda

@@ -1,0 +1,129 @@
+#include <random>
+
+#include "fixture.h"
+
+namespace tessalloc {
+namespace {
+
+using Defragmentation = AllocatorTest;
+
+TEST_F(Defragmentation, ScatteredPagesServeOneRequestWithoutUnmapping) {
+  start(256 * kMiB);
+  const auto survivors = fragment(64, 4 * kMiB);
+  drop(make(128 * kMiB));
+  drop(survivors);
+  EXPECT_EQ(simgpu_calls("cuMemCreate"), 128U);
+  EXPECT_EQ(simgpu_calls("cuMemUnmap"), 0U);
+  EXPECT_EQ(stats().remapped_bytes, 128 * kMiB);
+  EXPECT_EQ(stats().cache_flushes, 0);
+}
+
+TEST_F(Defragmentation, ARoomyDeviceIsNotHoarded) {
+  start(kGiB);
+  fragment(64, 4 * kMiB);
+  make(128 * kMiB);
+  EXPECT_EQ(reserved(), 256 * kMiB);
+}
+
+TEST_F(Defragmentation, GrowthTakesOnlyWhatIsLacking) {
+  start(kGiB);
+  for (size_t size = 10 * kMiB; size <= 200 * kMiB; size += 10 * kMiB) {
+    drop(make(size));
+    EXPECT_EQ(reserved(), size);
+  }
+  EXPECT_EQ(stats().remapped_bytes, 0);
+}
+
+TEST_F(Defragmentation, SlackBuysNewPagesInPlaceOfRemapping) {
+  start(kGiB, "slack:50%");
+  fragment(64, 4 * kMiB);
+  make(128 * kMiB);
+  EXPECT_EQ(stats().remapped_bytes, 0);
+}
+
+TEST_F(Defragmentation, LentPagesGoBackAndForthWithoutDriverCalls) {
+  start(256 * kMiB);
+  const auto survivors = fragment(64, 4 * kMiB);
+  const auto step = [&] {
+    drop(make(100 * kMiB));
+    drop(fragment(32, 4 * kMiB));
+    drop({make(60 * kMiB), make(60 * kMiB)});
+  };
+  for (int warm_up = 0; warm_up < 3; ++warm_up) step();
+  const size_t calls = simgpu_memory_calls();
+  for (int i = 0; i < 10; ++i) step();
+  EXPECT_EQ(simgpu_memory_calls(), calls);
+  drop(survivors);
+}
+
+TEST_F(Defragmentation, EmptySlabsBecomePagesForLargeBlocks) {
+  start(32 * kMiB);
+  std::vector<Tensor> cells;
+  cells.reserve(2000);
+  for (size_t i = 0; i < 2000; ++i) cells.push_back(make((i % 24 + 1) * kKiB));
+  drop(cells);
+  drop(make(32 * kMiB));
+  EXPECT_EQ(simgpu_calls("cuMemRelease"), 0U);
+}
+
+TEST_F(Defragmentation, SmallSurvivorsDoNotPinLargePages) {
+  start(128 * kMiB);
+  std::vector<Tensor> large;
+  for (int i = 0; i < 60; ++i) {
+    large.push_back(make(2 * kMiB));
+    make(40 * kKiB);
+  }
+  drop(large);
+  make(124 * kMiB);
+}
+
+TEST_F(Defragmentation, AFullDeviceUsesTheEndsOfSharedPages) {
+  start(16 * kMiB);
+  make(3 * kMiB);
+  const Tensor gap = make(4 * kMiB);
+  make(3 * kMiB);
+  const Tensor other = make(2 * kMiB);
+  make(4 * kMiB);
+  drop(gap);
+  const Tensor loan = make(2 * kMiB + 512);
+  drop(other);
+  drop(loan);
+  EXPECT_EQ(try_allocate(4 * kMiB), TESSALLOC_OK);
+}
+
+TEST_F(Defragmentation, AliasesAndAddressesStayBounded) {
+  constexpr size_t kPages = 64;
+  start(kPages * 2 * kMiB, "slack:0");
+  simgpu_hold_work(1);
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  std::vector<Tensor> live;
+  size_t live_pages = 0;
+  size_t most_mappings = 0;
+  for (int i = 0; i < 3000; ++i) {
+    const size_t pages = 1 + random() % 16;
+    while (live_pages + pages > kPages) {
+      std::swap(live[random() % live.size()], live.back());
+      live_pages -= live.back().bytes / (2 * kMiB);
+      drop(live.back());
+      live.pop_back();
+    }
+    live.push_back(make(pages * 2 * kMiB));
+    live_pages += pages;
+    if (i % 20 == 0) simgpu_end_step();
+    most_mappings = std::max(most_mappings, simgpu_mappings());
+  }
+  EXPECT_GT(stats().remapped_bytes, 100 * kPages * kMiB);
+  EXPECT_LE(most_mappings, 11 * kPages);
+  EXPECT_LE(simgpu_reservations(), 4U);
+  EXPECT_EQ(stats().device_syncs, 0);
+}
+
+TEST_F(Defragmentation, ScarceAddressesAreReservedInSmallerPieces) {
+  start();
+  simgpu_fail("cuMemAddressReserve", 0, 2, CUDA_ERROR_OUT_OF_MEMORY);
+  drop({make(20 * kMiB), make(100 * kMiB), make(100 * kMiB)});
+  EXPECT_EQ(simgpu_injected_failures(), 2U);
+}
+
+}  // namespace
+}  // namespace tessalloc

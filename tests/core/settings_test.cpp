@@ -1,0 +1,66 @@
+#include "settings.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include "support/error.h"
+#include "support/units.h"
+
+namespace tessalloc {
+namespace {
+
+using testing::AllOf;
+using testing::HasSubstr;
+using testing::ThrowsMessage;
+
+Settings parsed(const std::string& text) {
+  Settings settings;
+  settings.apply(text, "TESSALLOC_CONF");
+  return settings;
+}
+
+TEST(Sizes, AreReadAsPeopleTypeThem) {
+  for (const char* text :
+       {"12GiB", "12 gib", " 12GB ", "12g", "12288MiB", "12884901888", "12.0G"}) {
+    EXPECT_EQ(parse_size(text), 12 * kGiB) << text;
+  }
+  EXPECT_EQ(parse_size("1.5k"), 1536U);
+  EXPECT_EQ(parse_size(".5MiB"), 512 * kKiB);
+}
+
+TEST(Sizes, AreRefusedByName) {
+  for (const char* text : {"", "GiB", "-1", "1,5GiB", "1.5", "1.2.3M", "12 gigs", "1e9", "nan",
+                           "0x10", "9999999TiB", "1 2"}) {
+    EXPECT_THAT([&] { parse_size(text); },
+                ThrowsMessage<Error>(HasSubstr("'" + std::string(text) + "'")));
+  }
+}
+
+TEST(Settings, SpellingsAgree) {
+  for (const char* text : {"page_size:8MiB,slack:2.5%,segments:plain",
+                           " Page_Size : 8 mb , SLACK: 2.5 % ,, segments:Plain,",
+                           "\"page-size=8M;slack=2.5%\r\nsegments='plain'\"",
+                           "slack:2.5%,page_size:8M,segments:plain,slack:2.5%"}) {
+    EXPECT_THAT(parsed(text), testing::FieldsAre(8 * kMiB, 0.025, true)) << text;
+  }
+  EXPECT_THAT(parsed(" "), testing::FieldsAre(0, 0.04, false));
+}
+
+TEST(Settings, ErrorsNameTheSourceAndTheItem) {
+  for (const char* item : {"colour:red", "page_size:lots", "page_size:3MiB", "page_size:0",
+                           "page_size:16", "page_size:2GiB", "slack:0.5", "slack:-1%",
+                           "slack:5000%", "segments:yes", "slack", "slack:", "slack:3%"}) {
+    EXPECT_THAT([&] { parsed(std::string("slack:2%,") + item); },
+                ThrowsMessage<Error>(AllOf(HasSubstr("TESSALLOC_CONF"), HasSubstr(item))));
+  }
+  EXPECT_THAT([] { parsed(std::string(5000, ',')); }, ThrowsMessage<Error>(HasSubstr("4096")));
+}
+
+TEST(Settings, ArgumentsOverrideTheEnvironmentKeyByKey) {
+  setenv("TESSALLOC_CONF", "slack:1%,page_size:4MiB", 1);  // NOLINT(concurrency-mt-unsafe)
+  EXPECT_THAT(Settings::load("page_size:auto"), testing::FieldsAre(0, 0.01, false));
+  unsetenv("TESSALLOC_CONF");  // NOLINT(concurrency-mt-unsafe)
+}
+
+}  // namespace
+}  // namespace tessalloc

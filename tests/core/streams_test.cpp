@@ -1,0 +1,189 @@
+#include <future>
+#include <thread>
+
+#include "fixture.h"
+
+namespace tessalloc {
+namespace {
+
+class Streams : public AllocatorTest {
+ protected:
+  void start_busy(size_t capacity, int devices = 1) {
+    start(capacity, nullptr, devices);
+    simgpu_hold_work(1);
+  }
+
+  // Leaves a read pending on `reader` when it frees the block.
+  void drop_while_read(const Tensor& tensor, tessalloc_stream reader) const {
+    finish(tensor.stream);
+    ASSERT_EQ(tessalloc_record_stream(allocator, tensor.pointer, reader), TESSALLOC_OK);
+    tensor.verify(reader);
+    drop(tensor);
+  }
+};
+
+TEST_F(Streams, OneStreamReusesAtOnceWithoutAnyDriverCall) {
+  start_busy(256 * kMiB);
+  const Tensor first = make(8 * kMiB);
+  const size_t calls = simgpu_calls("cuCtxGetCurrent");  // precedes every other call
+  drop(first);
+  EXPECT_EQ(make(8 * kMiB).pointer, first.pointer);
+  EXPECT_EQ(simgpu_calls("cuCtxGetCurrent"), calls);
+}
+
+TEST_F(Streams, FinishedMemoryChangesStreamsForFree) {
+  start_busy(256 * kMiB);
+  const tessalloc_stream side = new_stream();
+  drop(make(64 * kMiB));
+  finish(kDefaultStream);
+  const size_t calls = simgpu_memory_calls();
+  make(64 * kMiB, side);
+  EXPECT_EQ(simgpu_memory_calls(), calls);
+  EXPECT_EQ(stats().stream_waits, 0);
+}
+
+TEST_F(Streams, WithRoomToSpareStreamsAreNotSerialised) {
+  start_busy(256 * kMiB);
+  drop(make(64 * kMiB));
+  make(64 * kMiB, new_stream());
+  EXPECT_EQ(reserved(), 128 * kMiB);
+  EXPECT_EQ(stats().stream_waits, 0);
+}
+
+TEST_F(Streams, UnderPressureTheDeviceWaitsAndTheHostDoesNot) {
+  start_busy(64 * kMiB);
+  drop(make(64 * kMiB));
+  const tessalloc_stream side = new_stream();
+  drop(make(64 * kMiB, side));
+  finish(side);
+  EXPECT_EQ(stats().stream_waits, 1);
+  EXPECT_EQ(simgpu_host_waits(), 0U);
+}
+
+TEST_F(Streams, BorrowedPagesWaitForTheirLastUser) {
+  start_busy(64 * kMiB);
+  fragment(8, 8 * kMiB);
+  const tessalloc_stream side = new_stream();
+  drop(make(32 * kMiB, side));
+  finish(side);
+  EXPECT_EQ(stats().stream_waits, 1);
+  EXPECT_EQ(stats().device_syncs, 0);
+}
+
+TEST_F(Streams, HostWaitsAgreeWithTheDevice) {
+  start_busy(64 * kMiB);
+  fragment(8, 8 * kMiB);
+  drop(make(32 * kMiB));
+  ASSERT_EQ(tessalloc_empty_cache(allocator), TESSALLOC_OK);
+  EXPECT_EQ(stats().host_waits, 9);  // eight mappings behind the first fill, and the flush
+  EXPECT_EQ(simgpu_host_waits(), 9U);
+}
+
+TEST_F(Streams, ARecordedBlockRestsUntilItsReadersFinish) {
+  for (const size_t bytes : {kKiB, 8 * kMiB}) {
+    start_busy(256 * kMiB);
+    const tessalloc_stream first = new_stream();
+    const tessalloc_stream second = new_stream();
+    const Tensor tensor = make(bytes);
+    finish(kDefaultStream);
+    tessalloc_record_stream(allocator, tensor.pointer, first);
+    tensor.verify(first);
+    drop_while_read(tensor, second);
+    EXPECT_EQ(stats().allocated_bytes[TESSALLOC_ALL].current, 0);
+    EXPECT_EQ(stats().active_bytes[TESSALLOC_ALL].current, bytes);
+    finish(second);
+    EXPECT_NE(make(bytes).pointer, tensor.pointer);
+    finish(first);
+    EXPECT_EQ(make(bytes).pointer, tensor.pointer);
+  }
+}
+
+TEST_F(Streams, ARecordedBlockServesAFullDeviceWithoutAHostWait) {
+  start_busy(64 * kMiB);
+  drop_while_read(make(64 * kMiB), new_stream());
+  drop(make(64 * kMiB));
+  finish(kDefaultStream);
+  EXPECT_EQ(simgpu_host_waits(), 0U);
+}
+
+TEST_F(Streams, AnotherDevicesStreamCanBeRecorded) {
+  start_busy(256 * kMiB, 2);
+  ASSERT_EQ(tessalloc_allow_peer(allocator, 0, 1), TESSALLOC_OK);
+  const Tensor tensor = make(8 * kMiB);
+  drop_while_read(tensor, {nullptr, 1, 1});
+  EXPECT_NE(make(8 * kMiB).pointer, tensor.pointer);
+}
+
+TEST_F(Streams, AStuckStreamHoldsBackOnlyItsOwnBlocks) {
+  start_busy(256 * kMiB);
+  const tessalloc_stream stuck = new_stream();
+  const tessalloc_stream moving = new_stream();
+  simgpu_set_stuck(0, stuck.handle, 1);
+  drop_while_read(make(8 * kMiB), stuck);
+  for (int i = 0; i < 100; ++i) {
+    drop_while_read(make(8 * kMiB), moving);
+    finish(moving);
+  }
+  EXPECT_EQ(reserved(), 16 * kMiB);
+  simgpu_set_stuck(0, stuck.handle, 0);
+}
+
+TEST_F(Streams, ADestroyedStreamIsNeverTouchedYetGivesItsMemoryUp) {
+  start_busy(64 * kMiB);
+  for (int i = 0; i < 200; ++i) {
+    const tessalloc_stream brief = new_stream(0, false);
+    const Tensor tensor = make(24 * kMiB, brief);
+    in_context(0, [&] { cuStreamDestroy(handle_of(brief)); });
+    EXPECT_EQ(tessalloc_free(allocator, tensor.pointer), TESSALLOC_OK);
+  }
+  drop(make(64 * kMiB));
+  EXPECT_LE(simgpu_reservations(), 2U);
+}
+
+TEST_F(Streams, ANewStreamEachStepHoardsNothing) {
+  start(kGiB);
+  for (int i = 0; i < 200; ++i) {
+    const tessalloc_stream stream = new_stream();
+    drop({make(32 * kMiB, stream), make(32 * kMiB, stream)});
+  }
+  EXPECT_EQ(reserved(), 64 * kMiB);
+}
+
+TEST_F(Streams, ThePerThreadStreamIsAnotherInEachThread) {
+  start_busy(256 * kMiB);
+  const tessalloc_stream per_thread{CU_STREAM_PER_THREAD, 0, 1};
+  const Tensor mine = make(8 * kMiB, per_thread);
+  drop(mine);
+  std::thread([&] { EXPECT_NE(make(8 * kMiB, per_thread).pointer, mine.pointer); }).join();
+  EXPECT_EQ(make(8 * kMiB, per_thread).pointer, mine.pointer);
+}
+
+TEST_F(Streams, ACapturingStreamIsRefusedAndLeftAlone) {
+  start_busy(256 * kMiB);
+  const tessalloc_stream capturing = new_stream();
+  drop(make(8 * kMiB, capturing));
+  in_context(0,
+             [&] { cuStreamBeginCapture(handle_of(capturing), CU_STREAM_CAPTURE_MODE_RELAXED); });
+  EXPECT_EQ(try_allocate(16 * kMiB, capturing), TESSALLOC_UNSUPPORTED);
+  make(8 * kMiB);
+  CUgraph graph = nullptr;
+  in_context(0, [&] { cuStreamEndCapture(handle_of(capturing), &graph); });
+}
+
+TEST_F(Streams, FreeAndCachedAllocationGoOnWhileAMappingBlocks) {
+  start_busy(256 * kMiB);
+  const Tensor cached = make(8 * kMiB);
+  simgpu_block_mappings(1);
+  simgpu_set_stuck(0, nullptr, 1);
+  auto growing = std::async(std::launch::async, [&] { return try_allocate(64 * kMiB); });
+  while (simgpu_blocked_threads() == 0) std::this_thread::yield();
+
+  drop(cached);
+  EXPECT_EQ(make(8 * kMiB).pointer, cached.pointer);
+  EXPECT_EQ(stats().allocated_blocks[TESSALLOC_ALL].current, 1);
+  simgpu_set_stuck(0, nullptr, 0);
+  EXPECT_EQ(growing.get(), TESSALLOC_OK);
+}
+
+}  // namespace
+}  // namespace tessalloc

@@ -1,0 +1,18 @@
+set(TESSALLOC_CUDA_INCLUDE "" CACHE STRING
+    "Folders with the CUDA headers of the framework's major version; by default the toolkit's")
+if(NOT TESSALLOC_CUDA_INCLUDE)
+  find_package(CUDAToolkit REQUIRED)
+  set(TESSALLOC_CUDA_INCLUDE ${CUDAToolkit_INCLUDE_DIRS})
+endif()
+
+add_library(simgpu SHARED
+  control.cpp driver_api.cpp libraries.cpp machine.cpp memory.cpp queues.cpp runtime_api.cpp)
+target_include_directories(simgpu SYSTEM PUBLIC ${TESSALLOC_CUDA_INCLUDE})
+target_include_directories(simgpu INTERFACE ..)
+target_link_libraries(simgpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(simgpu PRIVATE LINKER:-Bsymbolic)
+set_target_properties(simgpu PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+
+# PyTorch opens NVML by this name.
+add_custom_command(TARGET simgpu POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 libnvidia-ml.so.1)

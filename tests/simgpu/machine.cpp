@@ -1,0 +1,282 @@
+#include "machine.h"
+
+#include <cuda.h>
+#include <dlfcn.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <iostream>
+#include <utility>
+
+namespace simgpu {
+namespace {
+
+size_t from_environment(const char* name, size_t fallback) {
+  const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return text ? std::stoull(text) : fallback;
+}
+
+Access access_to(const void* pointer, size_t size, bool writes) {
+  return {{reinterpret_cast<uintptr_t>(pointer), size}, {}, writes};
+}
+
+}  // namespace
+
+Machine::Machine(int device_count, size_t capacity, bool has_virtual_memory)
+    : devices(device_count),
+      virtual_memory(has_virtual_memory),
+      memory(devices, capacity),
+      queues(devices),
+      context_started(static_cast<size_t>(devices)) {}
+
+// Neither is ever destroyed: frameworks call the driver from their own exit handlers.
+std::mutex& Machine::mutex() {
+  static auto* const mutex = new std::mutex;
+  return *mutex;
+}
+
+std::unique_ptr<Machine>& Machine::instance() {
+  static auto* const machine = [] {
+    auto made = std::make_unique<Machine>(static_cast<int>(from_environment("SIMGPU_DEVICES", 1)),
+                                          from_environment("SIMGPU_MIB", 24576) * kMiB,
+                                          from_environment("SIMGPU_VIRTUAL_MEMORY", 1) != 0);
+    made->copy_limit = from_environment("SIMGPU_COPY_MIB", 1) * kMiB;
+    return new std::unique_ptr<Machine>(std::move(made));
+  }();
+  return *machine;
+}
+
+int Machine::attribute(int which) const {
+  switch (which) {
+    case CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_BLOCK:
+      return 1024;
+    case CU_DEVICE_ATTRIBUTE_MAX_GRID_DIM_X:
+      return 2147483647;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK:
+      return 49152;
+    case CU_DEVICE_ATTRIBUTE_WARP_SIZE:
+      return 32;
+    case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
+      return 108;
+    case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
+      return 8;
+    case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
+      return 1;
+    case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
+      return virtual_memory ? 1 : 0;
+    default:
+      return 0;
+  }
+}
+
+void Machine::violate(const std::string& rule) {
+  constexpr size_t kEnoughToRead = 2000;
+  if (violations.size() > kEnoughToRead) return;
+  violations += rule + '\n';
+  std::cerr << "simgpu: violation: " + rule + '\n';
+}
+
+Status Machine::create_event(int device, void*& out) {
+  auto event = std::make_unique<Event>();
+  event->device = device;
+  out = event.get();
+  events[out] = std::move(event);
+  return kOk;
+}
+
+Status Machine::destroy_event(void* handle) { return events.erase(handle) ? kOk : kInvalidHandle; }
+
+Status Machine::record_event(int current, void* event, void* stream) {
+  return with_stream(current, stream, [&](Stream& queue) {
+    return with_event(event, [&](Event& recorded) {
+      if (queue.capturing) return refuse_in_capture("an event was recorded");
+      if (recorded.device != queue.device) {
+        violate("an event was recorded on another context's stream");
+        return kInvalidHandle;
+      }
+      Queues::record(recorded, queue);
+      return kOk;
+    });
+  });
+}
+
+Status Machine::query_event(void* handle) {
+  return with_event(handle, [](Event& event) { return event.finished() ? kOk : kNotReady; });
+}
+
+Status Machine::wait_event(int current, void* stream, void* event) {
+  return with_stream(current, stream, [&](Stream& queue) {
+    return with_event(event, [&](Event& awaited) {
+      Queues::wait(queue, awaited);
+      return kOk;
+    });
+  });
+}
+
+Status Machine::synchronize_event(void* handle) {
+  return with_event(handle, [&](Event& event) {
+    if (event.finished()) return kOk;
+    ++host_waits;
+    block_until(event.point);
+    return kOk;
+  });
+}
+
+Status Machine::with_stream(int current, void* handle,
+                            const std::function<Status(Stream&)>& action) {
+  Stream* stream = queues.find_stream(current, handle);
+  if (stream && !stream->destroyed) return action(*stream);
+  violate("a destroyed or unknown stream was used");
+  return kInvalidHandle;
+}
+
+Status Machine::query_stream(int current, void* handle) {
+  return with_stream(current, handle, [&](Stream& stream) {
+    if (stream.capturing) return refuse_in_capture("a stream was queried");
+    return stream.finished == stream.queued ? kOk : kNotReady;
+  });
+}
+
+Status Machine::synchronize_stream(int current, void* handle) {
+  return with_stream(current, handle, [&](Stream& stream) {
+    if (stream.capturing) return refuse_in_capture("a stream was synchronised");
+    if (stream.finished < stream.queued) ++host_waits;
+    block_until({&stream, stream.queued});
+    return kOk;
+  });
+}
+
+Status Machine::synchronize_device(int device) {
+  for (const Stream& stream : queues.streams()) {
+    if (stream.device == device && stream.capturing) {
+      return refuse_in_capture("the device was synchronised");
+    }
+  }
+  if (queues.busy(device)) ++host_waits;
+  drain(device);
+  return kOk;
+}
+
+Status Machine::submit(int current, void* stream, std::vector<Access> accesses,
+                       std::function<void()> effect) {
+  return with_stream(current, stream, [&](Stream& queue) {
+    for (Access& access : accesses) {
+      if (!access.physical.empty()) continue;
+      auto physical = memory.translate(access.addresses, queue.device);
+      if (!physical) {
+        violate("work uses memory that is not mapped, or not open to its device");
+        return kInvalidValue;
+      }
+      access.physical = std::move(*physical);
+    }
+    for (const Access& access : accesses) {
+      if (queues.races(queue, access)) violate("memory was reused under another stream's work");
+    }
+    Queues::enqueue(queue, {0, {}, std::move(accesses), std::move(effect)});
+    run_unless_held(queue);
+    return kOk;
+  });
+}
+
+Status Machine::launch(int current, void* stream) {
+  return with_stream(current, stream, [&](Stream& queue) {
+    Queues::launch(queue);
+    run_unless_held(queue);
+    return kOk;
+  });
+}
+
+Status Machine::copy(int current, void* stream, void* to, const void* from, size_t size,
+                     bool by_peer_call) {
+  if (size == 0) return kOk;
+  std::vector<Access> accesses;
+  bool pageable = false;
+  for (Access access : {access_to(to, size, true), access_to(from, size, false)}) {
+    const uintptr_t address = access.addresses.begin;
+    if (!memory.is_device_address(address)) {
+      pageable |= !memory.is_pinned(address);
+      continue;
+    }
+    // The copy engine reaches plain memory anywhere, and mappings if it is told their device.
+    const auto owner = memory.owner(address);
+    if (owner && (by_peer_call || memory.is_plain(address))) {
+      access.physical = memory.translate(access.addresses, *owner).value_or(std::vector<Range>{});
+    }
+    accesses.push_back(std::move(access));
+  }
+  const Status status = submit(current, stream, std::move(accesses), [=, limit = copy_limit] {
+    if (size <= limit) std::memmove(to, from, size);
+  });
+  // The caller may reuse pageable memory as soon as the call returns.
+  return status == kOk && pageable ? synchronize_stream(current, stream) : status;
+}
+
+Status Machine::set(int current, void* stream, void* to, int byte, size_t size) {
+  if (size == 0) return kOk;
+  return submit(current, stream, {access_to(to, size, true)}, [=, limit = copy_limit] {
+    if (size <= limit) std::memset(to, byte, size);
+  });
+}
+
+void Machine::may_block(int device) {
+  if (!queues.busy(device)) return;
+  ++host_waits;
+  if (block_mappings) drain(device);
+}
+
+void Machine::check_unused(Range addresses, const char* call) {
+  if (!queues.in_use(addresses)) return;
+  violate(std::string(call) + " took memory from under pending work");
+  // The work would fault; here it only must not crash the test that expects the report.
+  for (Stream& stream : queues.streams()) {
+    for (Operation& operation : stream.pending) operation.effect = nullptr;
+  }
+}
+
+Status Machine::with_event(void* handle, const std::function<Status(Event&)>& action) {
+  const auto found = events.find(handle);
+  if (found != events.end()) return action(*found->second);
+  violate("a destroyed or unknown event was used");
+  return kInvalidHandle;
+}
+
+Status Machine::refuse_in_capture(const char* what) {
+  violate(std::string(what) + " during capture");
+  return kIllegalInCapture;
+}
+
+void Machine::block_until(Point point) {
+  ++blocked_threads;
+  released_.wait(mutex(), [&] { return Queues::run(point); });
+  --blocked_threads;
+}
+
+void Machine::drain(int device) {
+  std::vector<Point> ends;
+  for (Stream& stream : queues.streams()) {
+    if (stream.device == device) ends.push_back({&stream, stream.queued});
+  }
+  for (const Point& end : ends) block_until(end);
+}
+
+void Machine::run_unless_held(Stream& stream) const {
+  if (!hold_work) Queues::run({&stream, stream.queued});
+}
+
+int& current_context() {
+  thread_local int device = -1;
+  return device;
+}
+
+void* find_entry_point(const char* name) {
+  static void* const self = [] {
+    Dl_info info;
+    dladdr(reinterpret_cast<void*>(&from_environment), &info);
+    return dlopen(info.dli_fname, RTLD_NOW | RTLD_NOLOAD);
+  }();
+  void* versioned = dlsym(self, (std::string(name) + "_v2").c_str());
+  return versioned ? versioned : dlsym(self, name);
+}
+
+}  // namespace simgpu

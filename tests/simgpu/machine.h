@@ -1,0 +1,101 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "faults.h"
+#include "memory.h"
+#include "queues.h"
+
+namespace simgpu {
+
+// The simulated devices, and the operations that the driver and the runtime both offer.
+// `current` is the device whose null stream a null handle names. All of it runs inside `mutex()`.
+class Machine {
+ public:
+  Machine(int device_count, size_t capacity, bool has_virtual_memory);
+
+  static std::mutex& mutex();
+  // Configured from SIMGPU_* variables until it is replaced.
+  static std::unique_ptr<Machine>& instance();
+
+  bool has_device(int device) const { return device >= 0 && device < devices; }
+  int attribute(int which) const;
+  void violate(const std::string& rule);
+
+  Status create_event(int device, void*& out);
+  Status destroy_event(void* handle);
+  Status record_event(int current, void* event, void* stream);
+  Status query_event(void* handle);
+  Status wait_event(int current, void* stream, void* event);
+  Status synchronize_event(void* handle);
+
+  // Calls `action` with the stream, unless the handle is bad.
+  Status with_stream(int current, void* handle, const std::function<Status(Stream&)>& action);
+  Status query_stream(int current, void* handle);
+  Status synchronize_stream(int current, void* handle);
+  Status synchronize_device(int device);
+
+  // Queues work whose reads and writes are checked against the mappings and against pending work.
+  Status submit(int current, void* stream, std::vector<Access> accesses,
+                std::function<void()> effect);
+  Status launch(int current, void* stream);
+  Status copy(int current, void* stream, void* to, const void* from, size_t size,
+              bool by_peer_call);
+  Status set(int current, void* stream, void* to, int byte, size_t size);
+
+  // What cuMemSetAccess, cuMemUnmap and cuMemFree do about pending work: perhaps wait, never fence.
+  void may_block(int device);
+  void check_unused(Range addresses, const char* call);
+
+  void wake_blocked_threads() { released_.notify_all(); }
+
+  const int devices;
+  const bool virtual_memory;
+  Memory memory;
+  Queues queues;
+  Faults faults;
+  std::map<void*, std::unique_ptr<Event>> events;
+  std::map<std::string, size_t, std::less<>> calls;
+  std::vector<bool> context_started;
+  std::string violations;
+  size_t host_waits = 0;
+  size_t blocked_threads = 0;
+  size_t copy_limit = kMiB;  // larger copies and fills are skipped, so that they cost no RAM
+  bool hold_work = false;
+  bool block_mappings = false;
+
+ private:
+  Status with_event(void* handle, const std::function<Status(Event&)>& action);
+  Status refuse_in_capture(const char* what);
+  void block_until(Point point);
+  void drain(int device);
+  void run_unless_held(Stream& stream) const;
+
+  std::condition_variable_any released_;
+};
+
+// The thread's current context, as a device number, or -1. The runtime and the driver share it.
+int& current_context();
+
+// Counts a call, injects its failure if one is due, and otherwise runs it.
+template <class Body>
+Status enter(std::string_view call, Body&& body) {
+  const std::lock_guard lock(Machine::mutex());
+  Machine& machine = *Machine::instance();
+  const auto counted = machine.calls.find(call);
+  ++(counted == machine.calls.end() ? machine.calls[std::string(call)] : counted->second);
+  const Status injected = machine.faults.decide(call);
+  return injected != kOk ? injected : body(machine);
+}
+
+// One of this library's functions, by the name that cuGetProcAddress takes.
+void* find_entry_point(const char* name);
+
+}  // namespace simgpu

@@ -1,0 +1,233 @@
+#include "memory.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace simgpu {
+namespace {
+
+constexpr int kAddressesOnly = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+size_t round_up(size_t n) { return (n + kGranularity - 1) / kGranularity * kGranularity; }
+void* pointer(uintptr_t address) { return reinterpret_cast<void*>(address); }
+
+bool lies_in_one(const std::map<uintptr_t, size_t>& ranges, Range range) {
+  auto found = ranges.upper_bound(range.begin);
+  if (found == ranges.begin()) return false;
+  --found;
+  return range.end() <= found->first + found->second;
+}
+
+}  // namespace
+
+Memory::Memory(int devices, size_t capacity)
+    : capacity_(capacity),
+      usage_(static_cast<size_t>(devices)),
+      file_(memfd_create("simgpu", MFD_CLOEXEC)) {}
+
+Memory::~Memory() {
+  for (const auto& [base, size] : reservations_) munmap(pointer(base), size);
+  close(file_);
+}
+
+Status Memory::reserve(size_t size, uintptr_t& out) {
+  if (size == 0 || size % kGranularity) return kInvalidValue;
+  void* padded = mmap(nullptr, size + kGranularity, PROT_NONE, kAddressesOnly, -1, 0);
+  if (padded == MAP_FAILED) return kOutOfMemory;
+  const auto start = reinterpret_cast<uintptr_t>(padded);
+  out = round_up(start);
+  if (out != start) munmap(padded, out - start);
+  munmap(pointer(out + size), start + kGranularity - out);
+  reservations_[out] = size;
+  return kOk;
+}
+
+Status Memory::free_reservation(Range range) {
+  const auto found = reservations_.find(range.begin);
+  if (found == reservations_.end() || found->second != range.size || has_mapping_in(range)) {
+    return kInvalidValue;
+  }
+  munmap(pointer(range.begin), range.size);
+  reservations_.erase(found);
+  return kOk;
+}
+
+Status Memory::create(int device, size_t size, uint64_t& out) {
+  if (size == 0 || size % kGranularity) return kInvalidValue;
+  Usage& usage = usage_.at(static_cast<size_t>(device));
+  if (size > capacity_ - usage.used) return kOutOfMemory;
+  if (ftruncate(file_, static_cast<off_t>(file_size_ + size)) != 0) return kOutOfMemory;
+  out = next_handle_++;
+  allocations_.emplace(out, Allocation{device, {file_size_, size}});
+  file_size_ += size;
+  usage.used += size;
+  usage.peak = std::max(usage.peak, usage.used);
+  return kOk;
+}
+
+Status Memory::release(uint64_t handle) {
+  const auto found = allocations_.find(handle);
+  if (found == allocations_.end() || found->second.released) return kInvalidValue;
+  found->second.released = true;
+  drop_reference(handle);
+  return kOk;
+}
+
+Status Memory::map(Range range, size_t offset, uint64_t handle) {
+  const auto found = allocations_.find(handle);
+  if (found == allocations_.end() || found->second.released) return kInvalidValue;
+  Allocation& allocation = found->second;
+  if (offset != 0 || range.size != allocation.physical.size) return kNotSupported;
+  if (range.begin % kGranularity || !lies_in_one(reservations_, range) || has_mapping_in(range)) {
+    return kInvalidValue;
+  }
+  if (mmap(pointer(range.begin), range.size, PROT_NONE, MAP_SHARED | MAP_FIXED, file_,
+           static_cast<off_t>(allocation.physical.begin)) == MAP_FAILED) {
+    return kOutOfMemory;
+  }
+  ++allocation.references;
+  mappings_[range.begin] = {range.size, handle, {}, false};
+  return kOk;
+}
+
+Status Memory::set_access(Range range, int device, bool allowed) {
+  if (!is_whole_mappings(range)) return kInvalidValue;
+  for (auto it = mappings_.find(range.begin); it != mappings_.end() && it->first < range.end();
+       ++it) {
+    if (allowed) {
+      it->second.accessors.insert(device);
+    } else {
+      it->second.accessors.erase(device);
+    }
+  }
+  mprotect(pointer(range.begin), range.size, PROT_READ | PROT_WRITE);
+  return kOk;
+}
+
+Status Memory::unmap(Range range) {
+  if (!is_whole_mappings(range) || mappings_.at(range.begin).plain) return kInvalidValue;
+  remove_mappings(range);
+  return kOk;
+}
+
+Status Memory::allocate_plain(int device, size_t size, uintptr_t& out) {
+  if (size == 0) return kInvalidValue;
+  if (size > capacity_) return kOutOfMemory;
+  size = round_up(size);
+  uint64_t handle = 0;
+  Status status = create(device, size, handle);
+  if (status != kOk) return status;
+  status = reserve(size, out);
+  if (status == kOk) status = map({out, size}, 0, handle);
+  if (status == kOk) {
+    set_access({out, size}, device, true);
+    mappings_[out].plain = true;
+  }
+  release(handle);
+  return status;
+}
+
+Status Memory::free_plain(uintptr_t base) {
+  const auto range = plain_at(base);
+  if (!range) return kInvalidValue;
+  remove_mappings(*range);
+  return free_reservation(*range);
+}
+
+std::optional<Range> Memory::plain_at(uintptr_t base) const {
+  const auto found = mappings_.find(base);
+  if (found == mappings_.end() || !found->second.plain) return std::nullopt;
+  return Range{base, found->second.size};
+}
+
+Status Memory::enable_peer(int accessor, int owner) {
+  return peers_.emplace(accessor, owner).second ? kOk : kPeerAlreadyEnabled;
+}
+
+Status Memory::register_host(Range range) {
+  return pinned_.emplace(range.begin, range.size).second ? kOk : kInvalidValue;
+}
+
+Status Memory::unregister_host(uintptr_t base) { return pinned_.erase(base) ? kOk : kInvalidValue; }
+
+bool Memory::is_pinned(uintptr_t address) const { return lies_in_one(pinned_, {address, 1}); }
+
+bool Memory::is_device_address(uintptr_t address) const {
+  return lies_in_one(reservations_, {address, 1});
+}
+
+bool Memory::is_plain(uintptr_t address) const {
+  const auto mapping = mapping_at(address);
+  return mapping != mappings_.end() && mapping->second.plain;
+}
+
+std::optional<int> Memory::owner(uintptr_t address) const {
+  const auto mapping = mapping_at(address);
+  if (mapping == mappings_.end()) return std::nullopt;
+  return allocations_.at(mapping->second.handle).device;
+}
+
+std::optional<std::vector<Range>> Memory::translate(Range range, int accessor) const {
+  std::vector<Range> physical;
+  for (uintptr_t at = range.begin; at < range.end();) {
+    const auto found = mapping_at(at);
+    if (found == mappings_.end()) return std::nullopt;
+    const Mapping& mapping = found->second;
+    const Allocation& allocation = allocations_.at(mapping.handle);
+    // Peer access opens plain memory only; mappings are opened one by one.
+    const bool by_peer_access = mapping.plain && peers_.count({accessor, allocation.device});
+    if (!mapping.accessors.count(accessor) && !by_peer_access) return std::nullopt;
+    const size_t size = std::min(range.end(), found->first + mapping.size) - at;
+    physical.push_back({allocation.physical.begin + (at - found->first), size});
+    at += size;
+  }
+  return physical;
+}
+
+Memory::Mappings::const_iterator Memory::mapping_at(uintptr_t address) const {
+  auto found = mappings_.upper_bound(address);
+  if (found == mappings_.begin()) return mappings_.end();
+  --found;
+  return address < found->first + found->second.size ? found : mappings_.end();
+}
+
+bool Memory::is_whole_mappings(Range range) const {
+  uintptr_t end = range.begin;
+  for (auto it = mappings_.find(end);
+       it != mappings_.end() && it->first == end && end < range.end(); ++it) {
+    end += it->second.size;
+  }
+  return range.size > 0 && end == range.end() && lies_in_one(reservations_, range);
+}
+
+bool Memory::has_mapping_in(Range range) const {
+  auto below = mappings_.lower_bound(range.end());
+  if (below == mappings_.begin()) return false;
+  --below;
+  return below->first + below->second.size > range.begin;
+}
+
+void Memory::drop_reference(uint64_t handle) {
+  Allocation& allocation = allocations_.at(handle);
+  if (--allocation.references > 0) return;
+  fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+            static_cast<off_t>(allocation.physical.begin),
+            static_cast<off_t>(allocation.physical.size));
+  usage_.at(static_cast<size_t>(allocation.device)).used -= allocation.physical.size;
+  allocations_.erase(handle);
+}
+
+void Memory::remove_mappings(Range range) {
+  static_cast<void>(
+      mmap(pointer(range.begin), range.size, PROT_NONE, kAddressesOnly | MAP_FIXED, -1, 0));
+  for (auto it = mappings_.find(range.begin); it != mappings_.end() && it->first < range.end();) {
+    drop_reference(it->second.handle);
+    it = mappings_.erase(it);
+  }
+  unmapped_bytes_ += range.size;
+}
+
+}  // namespace simgpu

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <set>
+#include <vector>
+
+#include "status.h"
+
+namespace simgpu {
+
+constexpr size_t kMiB = size_t{1} << 20;
+constexpr size_t kGranularity = 2 * kMiB;
+
+struct Range {
+  uintptr_t begin = 0;
+  size_t size = 0;
+
+  uintptr_t end() const { return begin + size; }
+  bool overlaps(const Range& other) const { return begin < other.end() && other.begin < end(); }
+};
+
+// The memory of all devices, with the argument rules of cuda.h. Device addresses are host
+// addresses, and pages are parts of one memfd, so aliases really share their bytes.
+class Memory {
+ public:
+  struct Usage {
+    size_t used = 0, peak = 0;
+  };
+
+  Memory(int devices, size_t capacity);
+  ~Memory();
+  Memory(const Memory&) = delete;
+  Memory& operator=(const Memory&) = delete;
+
+  size_t capacity() const { return capacity_; }
+  const Usage& usage(int device) const { return usage_.at(static_cast<size_t>(device)); }
+  size_t mapping_count() const { return mappings_.size(); }
+  size_t reservation_count() const { return reservations_.size(); }
+  size_t unmapped_bytes() const { return unmapped_bytes_; }
+
+  Status reserve(size_t size, uintptr_t& out);
+  Status free_reservation(Range range);
+  Status create(int device, size_t size, uint64_t& out);
+  Status release(uint64_t handle);
+  Status map(Range range, size_t offset, uint64_t handle);
+  Status set_access(Range range, int device, bool allowed);
+  Status unmap(Range range);
+
+  Status allocate_plain(int device, size_t size, uintptr_t& out);
+  Status free_plain(uintptr_t base);
+  std::optional<Range> plain_at(uintptr_t base) const;
+  Status enable_peer(int accessor, int owner);
+
+  Status register_host(Range range);
+  Status unregister_host(uintptr_t base);
+  bool is_pinned(uintptr_t address) const;
+
+  bool is_device_address(uintptr_t address) const;
+  bool is_plain(uintptr_t address) const;
+  // The device whose memory is at the address.
+  std::optional<int> owner(uintptr_t address) const;
+  // The physical bytes behind a range, or nothing if the device would fault on some of it.
+  std::optional<std::vector<Range>> translate(Range range, int accessor) const;
+
+ private:
+  struct Allocation {
+    int device;
+    Range physical;
+    int references = 1;
+    bool released = false;
+  };
+  struct Mapping {
+    size_t size;
+    uint64_t handle;
+    std::set<int> accessors;
+    bool plain;
+  };
+  using Mappings = std::map<uintptr_t, Mapping>;
+
+  Mappings::const_iterator mapping_at(uintptr_t address) const;
+  bool is_whole_mappings(Range range) const;
+  bool has_mapping_in(Range range) const;
+  void drop_reference(uint64_t handle);
+  void remove_mappings(Range range);
+
+  size_t capacity_;
+  std::vector<Usage> usage_;
+  int file_;
+  size_t file_size_ = 0;
+  uint64_t next_handle_ = 1;
+  size_t unmapped_bytes_ = 0;
+  std::map<uint64_t, Allocation> allocations_;
+  std::map<uintptr_t, size_t> reservations_, pinned_;
+  Mappings mappings_;
+  std::set<std::pair<int, int>> peers_;
+};
+
+}  // namespace simgpu

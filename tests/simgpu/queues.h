@@ -1,0 +1,90 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <list>
+#include <map>
+#include <thread>
+#include <vector>
+
+#include "memory.h"
+
+namespace simgpu {
+
+struct Stream;
+
+// For each stream, how many of its operations come before some point: a vector clock.
+using Clock = std::map<const Stream*, uint64_t>;
+
+struct Access {
+  Range addresses;
+  std::vector<Range> physical;
+  bool writes = false;
+};
+
+// An operation's place in a stream. Events are these too.
+struct Point {
+  Stream* stream = nullptr;
+  uint64_t number = 0;
+};
+
+struct Operation {
+  uint64_t number = 0;
+  Point waits_for;
+  std::vector<Access> accesses;
+  std::function<void()> effect;
+};
+
+struct Stream {
+  int device = 0;
+  bool destroyed = false;
+  bool capturing = false;
+  bool stuck = false;
+  uint64_t queued = 0;
+  uint64_t finished = 0;
+  uint64_t queued_at_step_end = 0;
+  Clock ordered_after;
+  std::deque<Operation> pending;  // kernels with no known effect are only counted
+};
+
+struct Event {
+  int device = 0;
+  Point point;
+  Clock ordered_after;
+
+  bool finished() const { return !point.stream || point.stream->finished >= point.number; }
+};
+
+// Streams and their pending work. No stream synchronises implicitly with another, which is the
+// strictest case and the one of PyTorch's streams.
+class Queues {
+ public:
+  explicit Queues(int devices);
+
+  std::list<Stream>& streams() { return streams_; }
+  Stream& create_stream(int device);
+  // Null for a handle that never was a stream.
+  Stream* find_stream(int device, void* handle);
+
+  static void launch(Stream& stream) { ++stream.queued; }
+  static void enqueue(Stream& stream, Operation operation);
+  static void record(Event& event, Stream& stream);
+  static void wait(Stream& stream, const Event& event);
+
+  // Runs the stream up to a point. False if a stuck stream is in the way.
+  static bool run(Point until);
+
+  // Whether pending work that is not ordered before the stream's next conflicts with the access.
+  bool races(const Stream& stream, const Access& access) const;
+  bool in_use(Range addresses) const;
+  bool busy(int device) const;
+
+ private:
+  std::list<Stream> streams_;  // destroyed ones stay, so that a use of one can be reported
+  std::vector<Stream*> null_streams_;
+  std::map<void*, Stream*> by_handle_;
+  std::map<std::pair<int, std::thread::id>, Stream*> per_thread_;
+};
+
+}  // namespace simgpu

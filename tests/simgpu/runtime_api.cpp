@@ -1,0 +1,294 @@
+// The CUDA runtime's entry points, as far as PyTorch uses them. cudaDeviceProp differs between
+// major versions, so this file must be built with the headers of the framework's.
+#include <cuda.h>
+#include <driver_types.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <cstring>
+#include <utility>
+
+#include "machine.h"
+
+namespace {
+
+using simgpu::current_context;
+using simgpu::kOk;
+using simgpu::Machine;
+using simgpu::Status;
+using simgpu::Stream;
+
+thread_local int last_error = 0;
+thread_local void* launch_stream = nullptr;
+
+uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+template <class Body>
+int query(const char* name, Body&& body) {
+  const Status status = simgpu::enter(name, body);
+  if (status != kOk && status != simgpu::kNotReady) last_error = status;
+  return status;
+}
+
+// Unlike the driver, the runtime starts a context when it needs one.
+template <class Body>
+int call(const char* name, Body&& body) {
+  return query(name, [&](Machine& machine) {
+    const int device = current_context() = std::max(current_context(), 0);
+    machine.context_started[static_cast<size_t>(device)] = true;
+    return body(machine, device);
+  });
+}
+
+int launch(void* stream) {
+  return call("cudaLaunchKernel",
+              [&](Machine& machine, int device) { return machine.launch(device, stream); });
+}
+
+int not_supported() { return simgpu::kNotSupported; }
+
+}  // namespace
+
+extern "C" {
+
+// Devices
+
+int cudaGetLastError() { return std::exchange(last_error, 0); }
+int cudaPeekAtLastError() { return last_error; }
+int cudaDriverGetVersion(int* out) { return cuDriverGetVersion(out); }
+int cudaRuntimeGetVersion(int* out) { return cuDriverGetVersion(out); }
+int cudaGetDriverEntryPoint(const char* name, void** out, uint64_t, int* status) {
+  *out = simgpu::find_entry_point(name);
+  // PyTorch looks up its whole table at once, and insists on every entry.
+  if (!*out) *out = reinterpret_cast<void*>(&not_supported);
+  if (status) *status = 0;
+  return kOk;
+}
+int cudaGetDriverEntryPointByVersion(const char* name, void** out, unsigned, uint64_t flags,
+                                     int* status) {
+  return cudaGetDriverEntryPoint(name, out, flags, status);
+}
+int cudaGetDeviceCount(int* out) { return cuDeviceGetCount(out); }
+int cudaGetDevice(int* out) {
+  *out = std::max(current_context(), 0);  // takes no lock, to stay out of latency figures
+  return kOk;
+}
+int cudaSetDevice(int device) {
+  return query("cudaSetDevice", [&](Machine& machine) {
+    if (!machine.has_device(device)) return simgpu::kInvalidDevice;
+    machine.context_started[static_cast<size_t>(current_context() = device)] = true;
+    return kOk;
+  });
+}
+int cudaGetDeviceProperties(cudaDeviceProp* out, int) {
+  return query("cudaGetDeviceProperties", [&](Machine& machine) {
+    *out = {};
+    std::strncpy(out->name, "simgpu", sizeof out->name);
+    out->totalGlobalMem = machine.memory.capacity();
+    out->major = 8;
+    out->multiProcessorCount = 108;
+    out->warpSize = 32;
+    out->unifiedAddressing = 1;
+    out->maxThreadsPerBlock = out->maxThreadsDim[0] = out->maxThreadsDim[1] = 1024;
+    out->maxThreadsDim[2] = 64;
+    out->maxGridSize[0] = 2147483647;
+    out->maxGridSize[1] = out->maxGridSize[2] = 65535;
+    out->maxThreadsPerMultiProcessor = 2048;
+    out->maxBlocksPerMultiProcessor = 32;
+    out->regsPerBlock = out->regsPerMultiprocessor = 65536;
+    out->sharedMemPerBlock = 49152;
+    out->sharedMemPerBlockOptin = out->sharedMemPerMultiprocessor = 166912;
+    out->l2CacheSize = 40 * simgpu::kMiB;
+    return kOk;
+  });
+}
+int cudaGetDeviceProperties_v2(cudaDeviceProp* out, int device) {
+  return cudaGetDeviceProperties(out, device);
+}
+int cudaDeviceGetAttribute(int* out, int which, int device) {
+  return cuDeviceGetAttribute(out, static_cast<CUdevice_attribute>(which), device);
+}
+int cudaDeviceCanAccessPeer(int* out, int device, int peer) {
+  *out = device != peer ? 1 : 0;
+  return kOk;
+}
+int cudaDeviceEnablePeerAccess(int peer, unsigned) {
+  return call("cudaDeviceEnablePeerAccess", [&](Machine& machine, int device) {
+    return machine.memory.enable_peer(device, peer);
+  });
+}
+int cudaDeviceSynchronize() {
+  return call("cudaDeviceSynchronize",
+              [](Machine& machine, int device) { return machine.synchronize_device(device); });
+}
+
+// Memory
+
+int cudaMemGetInfo(size_t* available, size_t* total) {
+  const int status = call("cudaMemGetInfo", [](Machine&, int) { return kOk; });
+  return status != kOk ? status : cuMemGetInfo(available, total);
+}
+int cudaMalloc(void** out, size_t size) {
+  return call("cudaMalloc", [&](Machine& machine, int device) {
+    uintptr_t base = 0;
+    const Status status = size ? machine.memory.allocate_plain(device, size, base) : kOk;
+    *out = reinterpret_cast<void*>(base);
+    return status;
+  });
+}
+int cudaFree(void* pointer) {
+  if (!pointer) return call("cudaFree(0)", [](Machine&, int) { return kOk; });
+  return call("cudaFree", [&](Machine& machine, int device) {
+    // PyTorch's default allocator relies on this.
+    machine.synchronize_device(machine.memory.owner(address_of(pointer)).value_or(device));
+    return machine.memory.free_plain(address_of(pointer));
+  });
+}
+int cudaHostRegister(void* pointer, size_t size, unsigned) {
+  return call("cudaHostRegister", [&](Machine& machine, int) {
+    return machine.memory.register_host({address_of(pointer), size});
+  });
+}
+int cudaHostUnregister(void* pointer) {
+  return call("cudaHostUnregister", [&](Machine& machine, int) {
+    return machine.memory.unregister_host(address_of(pointer));
+  });
+}
+int cudaHostAlloc(void** out, size_t size, unsigned flags) {
+  if (posix_memalign(out, 4096, size) != 0) return last_error = simgpu::kOutOfMemory;
+  return cudaHostRegister(*out, size, flags);
+}
+int cudaFreeHost(void* pointer) {
+  const int status = cudaHostUnregister(pointer);
+  if (status == kOk) std::free(pointer);
+  return status;
+}
+int cudaPointerGetAttributes(cudaPointerAttributes* out, const void* pointer) {
+  return call("cudaPointerGetAttributes", [&](Machine& machine, int) {
+    const auto owner = machine.memory.owner(address_of(pointer));
+    *out = {};
+    if (machine.memory.is_pinned(address_of(pointer))) out->type = cudaMemoryTypeHost;
+    if (owner) out->type = cudaMemoryTypeDevice;
+    out->device = owner.value_or(0);
+    out->devicePointer = out->hostPointer = const_cast<void*>(pointer);
+    return kOk;
+  });
+}
+int cudaMemcpyAsync(void* to, const void* from, size_t size, int, void* stream) {
+  return call("cudaMemcpyAsync", [&](Machine& machine, int device) {
+    return machine.copy(device, stream, to, from, size, false);
+  });
+}
+int cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t size, void* stream) {
+  return call("cudaMemcpyPeerAsync", [&](Machine& machine, int device) {
+    return machine.copy(device, stream, to, from, size, true);
+  });
+}
+int cudaMemcpy(void* to, const void* from, size_t size, int kind) {
+  const int status = cudaMemcpyAsync(to, from, size, kind, nullptr);
+  return status != kOk ? status : cuStreamSynchronize(nullptr);
+}
+int cudaMemsetAsync(void* to, int byte, size_t size, void* stream) {
+  return call("cudaMemsetAsync", [&](Machine& machine, int device) {
+    return machine.set(device, stream, to, byte, size);
+  });
+}
+int cudaMemset(void* to, int byte, size_t size) { return cudaMemsetAsync(to, byte, size, nullptr); }
+
+// Streams and events
+
+int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
+  *least = 0;
+  *greatest = -5;
+  return kOk;
+}
+int cudaStreamCreate(void** out) {
+  return call("cudaStreamCreate", [&](Machine& machine, int device) {
+    *out = &machine.queues.create_stream(device);
+    return kOk;
+  });
+}
+int cudaStreamCreateWithFlags(void** out, unsigned) { return cudaStreamCreate(out); }
+int cudaStreamCreateWithPriority(void** out, unsigned, int) { return cudaStreamCreate(out); }
+int cudaStreamDestroy(CUstream stream) { return cuStreamDestroy(stream); }
+int cudaStreamGetPriority(void*, int* out) { return *out = 0; }
+int cudaStreamQuery(void* stream) {
+  return call("cudaStreamQuery",
+              [&](Machine& machine, int device) { return machine.query_stream(device, stream); });
+}
+int cudaStreamSynchronize(void* stream) {
+  return call("cudaStreamSynchronize", [&](Machine& machine, int device) {
+    return machine.synchronize_stream(device, stream);
+  });
+}
+int cudaStreamWaitEvent(void* stream, void* event, unsigned) {
+  return call("cudaStreamWaitEvent", [&](Machine& machine, int device) {
+    return machine.wait_event(device, stream, event);
+  });
+}
+int cudaStreamIsCapturing(void* handle, int* out) {
+  return call("cudaStreamIsCapturing", [&](Machine& machine, int device) {
+    return machine.with_stream(device, handle, [&](Stream& stream) {
+      *out = stream.capturing ? 1 : 0;
+      return kOk;
+    });
+  });
+}
+int cudaStreamGetCaptureInfo(void* stream, int* out) { return cudaStreamIsCapturing(stream, out); }
+int cudaStreamGetCaptureInfo_v2(void* stream, int* out) {
+  return cudaStreamIsCapturing(stream, out);
+}
+int cudaEventCreate(void** out) {
+  return call("cudaEventCreate",
+              [&](Machine& machine, int device) { return machine.create_event(device, *out); });
+}
+int cudaEventCreateWithFlags(void** out, unsigned) { return cudaEventCreate(out); }
+int cudaEventDestroy(CUevent event) { return cuEventDestroy(event); }
+int cudaEventRecord(void* event, void* stream) {
+  return call("cudaEventRecord", [&](Machine& machine, int device) {
+    return machine.record_event(device, event, stream);
+  });
+}
+int cudaEventRecordWithFlags(void* event, void* stream, unsigned) {
+  return cudaEventRecord(event, stream);
+}
+int cudaEventQuery(CUevent event) { return cuEventQuery(event); }
+int cudaEventSynchronize(CUevent event) { return cuEventSynchronize(event); }
+int cudaEventElapsedTime(float* milliseconds, void*, void*) {
+  *milliseconds = 1;
+  return kOk;
+}
+
+// Kernels compute nothing, but are pending work like any other.
+
+// NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): nvcc's names
+int __cudaPushCallConfiguration(dim3, dim3, size_t, void* stream) {
+  launch_stream = stream;
+  return kOk;
+}
+int __cudaPopCallConfiguration(dim3*, dim3*, size_t*, void** stream) {
+  *stream = launch_stream;
+  return kOk;
+}
+int __cudaGetKernel(void**, const void*) { return kOk; }
+int __cudaLaunchKernel(void*, dim3, dim3, void**, size_t, void* stream) { return launch(stream); }
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+int cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, void* stream) {
+  return launch(stream);
+}
+int cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
+  return launch(config->stream);
+}
+int cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
+  *out = {};
+  out->maxThreadsPerBlock = 1024;
+  out->ptxVersion = out->binaryVersion = 80;
+  out->numRegs = 32;
+  return kOk;
+}
+int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* out) {
+  *out = 2;
+  return kOk;
+}
+
+}  // extern "C"

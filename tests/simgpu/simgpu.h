@@ -1,0 +1,56 @@
+/* Controls and probes of the simulated GPU. docs/testing.md lists its rules. */
+#ifndef TESSALLOC_TESTS_SIMGPU_H_
+#define TESSALLOC_TESTS_SIMGPU_H_
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Starts over with new devices. Nothing of the old ones may still be in use. */
+void simgpu_reset(int devices, size_t capacity, int virtual_memory);
+
+/* While non-zero, queued work runs only when something waits for it or one of the calls below. */
+void simgpu_hold_work(int hold);
+/* While non-zero, cuMemSetAccess and cuMemUnmap wait for the device's pending work. */
+void simgpu_block_mappings(int block);
+/* Runs up to `count` operations of a stream, and whatever they wait for. */
+void simgpu_advance(int device, void* stream, size_t count);
+/* Runs what was queued before the previous call, so that one step stays pending. */
+void simgpu_end_step(void);
+/* A stuck stream runs nothing, and threads that wait for it block until it is released. */
+void simgpu_set_stuck(int device, void* stream, int stuck);
+size_t simgpu_blocked_threads(void);
+
+/* Kernels that write a sparse pattern, and that report a violation unless they read it back. */
+void simgpu_fill(int device, void* stream, void* pointer, size_t bytes, uint64_t seed);
+void simgpu_verify(int device, void* stream, void* pointer, size_t bytes, uint64_t seed);
+
+/* After `skip` successes, the next `times` calls of a name fail. NULL matches any driver call. */
+void simgpu_fail(const char* call, size_t skip, size_t times, int error);
+/* Driver calls fail with this probability, as out of memory or as an unknown error. */
+void simgpu_fail_randomly(uint64_t seed, double probability);
+void simgpu_stop_failing(void);
+size_t simgpu_injected_failures(void);
+
+size_t simgpu_used(int device);
+size_t simgpu_peak(int device);
+size_t simgpu_calls(const char* call);
+size_t simgpu_memory_calls(void); /* those that take, map or give back memory or addresses */
+size_t simgpu_unmapped_bytes(void);
+size_t simgpu_host_waits(void); /* calls that may block, made while work was pending */
+size_t simgpu_mappings(void);
+size_t simgpu_reservations(void);
+size_t simgpu_events(void);
+int simgpu_context_started(int device);
+
+/* The rules broken since the last call, one a line. Valid until the thread's next call. */
+const char* simgpu_take_violations(void);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* TESSALLOC_TESTS_SIMGPU_H_ */
