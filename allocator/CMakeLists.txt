@@ -23,6 +23,8 @@ add_library(tessalloc_objects OBJECT
   src/streams/stream.cpp
   src/streams/stream_set.cpp
   src/support/units.cpp)
+set_source_files_properties(src/api/tessalloc.cpp PROPERTIES
+  COMPILE_DEFINITIONS TESSALLOC_VERSION="${PROJECT_VERSION}")
 target_include_directories(tessalloc_objects PUBLIC include src)
 target_link_libraries(tessalloc_objects PUBLIC Threads::Threads ${CMAKE_DL_LIBS})
 set_target_properties(tessalloc_objects PROPERTIES

@@ -1,10 +1,3 @@
-set(TESSALLOC_CUDA_INCLUDE "" CACHE STRING
-    "Folders with the CUDA headers of the framework's major version; by default the toolkit's")
-if(NOT TESSALLOC_CUDA_INCLUDE)
-  find_package(CUDAToolkit REQUIRED)
-  set(TESSALLOC_CUDA_INCLUDE ${CUDAToolkit_INCLUDE_DIRS})
-endif()
-
 add_library(simgpu SHARED
   control.cpp driver_api.cpp libraries.cpp machine.cpp memory.cpp queues.cpp runtime_api.cpp)
 target_include_directories(simgpu SYSTEM PUBLIC ${TESSALLOC_CUDA_INCLUDE})

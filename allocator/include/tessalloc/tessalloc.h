@@ -57,6 +57,8 @@ typedef struct tessalloc_stats {
   int64_t ooms;
 } tessalloc_stats;
 
+TESSALLOC_API const char* tessalloc_version(void);
+
 /* Why this thread's latest failed call failed. Valid until its next failure. */
 TESSALLOC_API const char* tessalloc_last_error(void);
 

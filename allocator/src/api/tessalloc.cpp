@@ -37,6 +37,8 @@ void on_owner(tessalloc_allocator* allocator, void* pointer, Action&& owns) {
 
 }  // namespace
 
+const char* tessalloc_version() { return TESSALLOC_VERSION; }
+
 tessalloc_status tessalloc_create(const char* settings, tessalloc_allocator** out) {
   return guarded([&] {
     tessalloc_allocator*& created = required(out, "out");

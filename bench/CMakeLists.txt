@@ -1,0 +1,15 @@
+find_package(benchmark CONFIG REQUIRED)
+
+# Python compiles the shim that users get, with these flags; this copy is for C++ callers.
+add_library(torch_shim SHARED ../torch_ext/install.cpp ../torch_ext/torch_allocator.cpp)
+target_compile_options(torch_shim PRIVATE -O2 -fno-plt -fno-semantic-interposition)
+target_include_directories(torch_shim INTERFACE ../torch_ext)
+target_include_directories(torch_shim SYSTEM PUBLIC
+  ${TESSALLOC_TORCH_INCLUDE} ${TESSALLOC_CUDA_INCLUDE})
+target_link_directories(torch_shim PUBLIC ${TESSALLOC_TORCH_LIB})
+target_link_libraries(torch_shim PUBLIC tessalloc c10 c10_cuda PRIVATE torch_cuda)
+
+add_executable(latency latency.cpp)
+target_link_libraries(latency PRIVATE torch_shim benchmark::benchmark Threads::Threads)
+# torch's libraries find the CUDA runtime themselves, when they are loaded.
+target_link_options(latency PRIVATE LINKER:--allow-shlib-undefined)

@@ -1,0 +1,45 @@
+"""Builds and runs latency.cpp, on a GPU if there is one, and prints the medians side by side."""
+
+import json
+import os
+import subprocess
+import sys
+from collections import defaultdict
+
+import simgpu
+import torch
+from peers import DEFAULT, PEERS, TESSALLOC, print_table
+
+
+def main() -> None:
+    folder = simgpu.ROOT / "build" / f"latency-{torch.__version__}"
+    options = ("-DTESSALLOC_BUILD_BENCH=ON", f"-DTESSALLOC_PYTHON={sys.executable}")
+    for command in (("-S", simgpu.ROOT, "-B", folder, *options), ("--build", folder, "-j2")):
+        subprocess.run(["cmake", *command], check=True, stdout=subprocess.DEVNULL)
+    gpu = simgpu.real_gpu_name()
+    flags = ("--benchmark_format=json", "--benchmark_repetitions=7", "--benchmark_min_time=0.1")
+    output = subprocess.check_output(
+        [folder / "bench/latency", *flags], env=os.environ | ({} if gpu else simgpu.environment())
+    )
+
+    medians: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
+    for run in json.loads(output)["benchmarks"]:
+        if run.get("aggregate_name") == "median":
+            peer, *arguments = run["run_name"].split("/")
+            size, live = (int(argument.partition(":")[2]) for argument in arguments)
+            medians[live, size][peer] = run["cpu_time"]
+
+    print(f"{gpu or 'Simulated GPU'}, torch {torch.__version__}. Nanoseconds for one pair.\n")
+    print_table(
+        ["live blocks", "bytes", *PEERS, "ratio to default"],
+        (
+            [f"{live:,}", f"{size:,}" if size else "mixed"]
+            + [f"{times[peer]:.0f}" for peer in PEERS]
+            + [f"{times[TESSALLOC] / times[DEFAULT]:.2f}"]
+            for (live, size), times in medians.items()
+        ),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,44 @@
+"""Starts one program under each of the allocators that are compared."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+DEFAULT, EXPANDABLE, TESSALLOC = PEERS = ("default", "expandable_segments", "Tessalloc")
+MEASURE = Path(__file__).with_name("measure.py")
+
+
+def run(
+    peer: str, arguments: Sequence[object], extra: Mapping[str, str], timeout: float = 900
+) -> subprocess.CompletedProcess[str]:
+    environment = {key: value for key, value in os.environ.items() if "ALLOC_CONF" not in key}
+    environment |= extra
+    if peer == EXPANDABLE:
+        environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    launcher = ["-m", "tessalloc", "run"] if peer == TESSALLOC else []
+    command = [sys.executable, *launcher, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+
+
+def report(
+    peer: str, arguments: Sequence[object], extra: Mapping[str, str], timeout: float = 900
+) -> Any:
+    """Runs a program whose last line is JSON."""
+    result = run(peer, arguments, extra, timeout)
+    if result.returncode != 0:
+        raise RuntimeError(f"{arguments} failed under {peer}:\n{result.stderr[-3000:]}")
+    return json.loads(result.stdout.splitlines()[-1])
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    """Aligned, and valid Markdown."""
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    for row in cells:
+        print("|", " | ".join(map(str.ljust, row, widths)), "|")
+    print(flush=True)

@@ -1,0 +1,5 @@
+import sys
+
+from tessalloc.cli import main
+
+sys.exit(main())

@@ -1,0 +1,66 @@
+"""Installs Tessalloc as soon as torch has been imported. `tessalloc run` puts it on PYTHONPATH.
+
+It imports neither until then, so that helper processes stay light and a script can still set
+CUDA_VISIBLE_DEVICES first.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+_HERE = os.path.dirname(__file__)  # noqa: PTH120 (pathlib would slow every start down)
+
+
+def _execute(spec: ModuleSpec | None) -> None:
+    if spec is not None and spec.loader is not None:
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+
+
+def _install(torch: ModuleType) -> None:
+    if torch.version.cuda is None:
+        print("tessalloc: this torch has no CUDA, so there is nothing to do", file=sys.stderr)
+        return
+    if importlib.util.find_spec("tessalloc") is None:  # a child in another environment
+        _execute(PathFinder.find_spec("tessalloc", [f"{_HERE}/../.."]))
+    import tessalloc
+
+    try:
+        tessalloc.install()
+    except (tessalloc.TessallocError, ValueError) as error:
+        # Not an Exception: `try: import torch` must not let the job run on without Tessalloc.
+        raise SystemExit(f"tessalloc: error: {error}") from None
+
+
+class _TorchWatcher:
+    """Lets the other finders find torch, and adds the installation to its loading."""
+
+    def __init__(self) -> None:
+        self._searching = False
+
+    def find_spec(self, name: str, _path: object = None, _target: object = None) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.loader is not None and spec.origin is not None:
+            load = spec.loader.exec_module
+
+            def load_and_install(module: ModuleType) -> None:
+                load(module)
+                _install(module)
+
+            spec.loader.exec_module = load_and_install  # type: ignore[method-assign]
+        return spec
+
+
+sys.meta_path.insert(0, _TorchWatcher())
+sys.path[:] = [path for path in sys.path if path != _HERE]
+_execute(PathFinder.find_spec("sitecustomize"))  # the one that this file hides

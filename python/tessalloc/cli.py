@@ -1,0 +1,76 @@
+"""The `tessalloc` command."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from tessalloc import _core, _shim, launch, replay
+
+
+def _count(text: str) -> int:
+    if not 0 <= (number := int(text)) < 2**31:
+        raise argparse.ArgumentTypeError(f"{text} is out of range")
+    return number
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tessalloc", description="A CUDA caching allocator that defragments."
+    )
+    version = _core.library().tessalloc_version().decode()
+    parser.add_argument("--version", action="version", version=f"tessalloc {version}")
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    run = commands.add_parser(
+        "run",
+        help="run a Python program, and its children, on Tessalloc",
+        usage="tessalloc run (SCRIPT | -m MODULE) [ARGS ...]",
+    )
+    run.add_argument("program", metavar="SCRIPT", help="or -m MODULE, or a command on the PATH")
+
+    play = commands.add_parser("replay", help="see how a recorded job would fare, without a GPU")
+    play.add_argument("trace", type=Path, help="a trace or a PyTorch snapshot, gzipped or not")
+    play.add_argument(
+        "--capacity", help="12GiB, or 1.02x for a multiple of the live peak (default: roomy)"
+    )
+    play.add_argument(
+        "--pending-steps",
+        type=_count,
+        default=0,
+        metavar="N",
+        help="steps that the GPU lags behind the host (default: 0)",
+    )
+    play.add_argument("--device", type=_count, help="which device of a snapshot with several")
+    play.add_argument("--json", action="store_true", help="print the figures as JSON")
+
+    commands.add_parser("build", help="compile the shim for the installed torch ahead of time")
+    commands.add_parser("cmake-dir", help="print the folder that find_package(tessalloc) needs")
+    return parser
+
+
+def _dispatch(arguments: list[str]) -> None:
+    # All that follows `run` is the program's, flags included, so argparse must not see it.
+    if arguments[:1] == ["run"]:
+        program = arguments[2:] if arguments[1:2] == ["--"] else arguments[1:]
+        if program and program[0] not in ("-h", "--help"):
+            launch.run(program)
+    options = _parser().parse_args(arguments)
+    if options.command == "replay":
+        recording = replay.load(options.trace, options.device)
+        capacity = replay.parse_capacity(options.capacity, recording.peak_live_bytes)
+        result = replay.replay(recording, capacity, options.pending_steps)
+        print(json.dumps(result, indent=2) if options.json else replay.describe(result))
+    elif options.command == "build":
+        print(_shim.build())
+    elif options.command == "cmake-dir":
+        print(_core.packaged("lib/cmake/tessalloc"))
+
+
+def main() -> int:
+    try:
+        _dispatch(sys.argv[1:])
+    except (ValueError, _core.TessallocError) as error:
+        print(f"tessalloc: error: {error}", file=sys.stderr)
+        return 2
+    return 0

@@ -1,0 +1,107 @@
+"""Reads the pickles that `torch.cuda.memory._dump_snapshot` writes, as data only."""
+
+import io
+import pickle
+from collections.abc import Iterator
+from typing import IO, Any, NoReturn
+
+from tessalloc.recording import LARGEST_NUMBER, Recording
+
+LARGEST_SNAPSHOT = 2 << 30
+
+
+class _DataUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        # Every way for a pickle to call something starts by looking it up here.
+        raise pickle.UnpicklingError(f"it refers to {module}.{name}, and a snapshot is plain data")
+
+
+def _load(file: IO[bytes]) -> Any:
+    data = io.BytesIO()
+    while chunk := file.read(1 << 24):
+        if data.tell() + len(chunk) > LARGEST_SNAPSHOT:
+            raise ValueError("the snapshot is over the limit of 2 GiB")
+        data.write(chunk)
+    data.seek(0)
+    try:
+        return _DataUnpickler(data).load()
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise ValueError(f"cannot read the snapshot: {error or type(error).__name__}") from None
+
+
+def _number(entry: dict[str, Any], key: str, default: int | None = None) -> int:
+    value = entry.get(key, default)
+    if not isinstance(value, int) or not 0 <= value <= LARGEST_NUMBER:
+        raise ValueError(f"`{key}` is missing or not a whole number")
+    return value
+
+
+def _records(value: object, name: str) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise ValueError(f"not a PyTorch snapshot: `{name}` is not a list of records")
+    return value
+
+
+def _final_blocks(segments: list[dict[str, Any]]) -> Iterator[tuple[int, int, int]]:
+    """The address, size and stream of each block that was live when the snapshot was taken."""
+    for segment in segments:
+        address = _number(segment, "address")
+        for block in _records(segment.get("blocks"), "blocks"):
+            size = _number(block, "size")
+            if block.get("state") != "inactive":
+                yield address, _number(block, "requested_size", size), _number(segment, "stream", 0)
+            address += size
+
+
+def _convert(entries: list[dict[str, Any]], segments: list[dict[str, Any]]) -> Recording:
+    # Memory is reusable once a free completes; that waits for record_stream, which is not logged.
+    completions = any(entry.get("action") == "free_completed" for entry in entries)
+    free = "free_completed" if completions else "free_requested"
+    events = []
+    for index, entry in enumerate(entries):
+        if entry.get("action") in ("alloc", free):
+            try:
+                numbers = _number(entry, "addr"), _number(entry, "size"), _number(entry, "stream", 0)
+            except ValueError as error:
+                raise ValueError(f"entry {index} of the history: {error}") from None
+            events.append((entry["action"] == "alloc", *numbers))
+
+    # The history may start late. What it frees first, or never mentions, was live all along.
+    recording = Recording()
+    seen = set()
+    leftovers = [(False, *block) for block in _final_blocks(segments)]
+    for is_allocation, address, size, stream in events + leftovers:
+        if address not in seen and not is_allocation:
+            recording.allocate(address, size, stream)
+        seen.add(address)
+
+    for is_allocation, address, size, stream in events:
+        if address in recording.live:
+            recording.free(address)
+        if is_allocation:
+            recording.allocate(address, size, stream)
+    return recording
+
+
+def read_snapshot(file: IO[bytes], device: int | None) -> Recording:
+    snapshot = _load(file)
+    if isinstance(snapshot, list):  # from torch.cuda.memory_snapshot()
+        snapshot = {"segments": snapshot}
+    if not isinstance(snapshot, dict) or not {"segments", "device_traces"} & snapshot.keys():
+        raise ValueError("not a PyTorch snapshot: it has neither `segments` nor `device_traces`")
+    segments = _records(snapshot.get("segments", []), "segments")
+    histories = snapshot.get("device_traces", [])
+    if not isinstance(histories, list):
+        raise ValueError("not a PyTorch snapshot: `device_traces` is not a list")
+
+    used = {_number(segment, "device", 0) for segment in segments}
+    used |= {index for index, history in enumerate(histories) if history}
+    if device is None and len(used) <= 1:
+        device = min(used, default=0)
+    elif device not in used:
+        raise ValueError(f"the snapshot holds devices {sorted(used)}; choose one with --device")
+    assert device is not None
+    return _convert(
+        _records(histories[device], "device_traces") if device < len(histories) else [],
+        [segment for segment in segments if segment.get("device", 0) == device],
+    )

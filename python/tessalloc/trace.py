@@ -1,0 +1,46 @@
+"""Reads the text format of traces. docs/replay.md describes it."""
+
+import re
+from typing import TextIO
+
+from tessalloc.recording import LARGEST_NUMBER, Recording
+
+LONGEST_LINE = 4096
+_FORMS = {"a": "a ID BYTES STREAM", "f": "f ID", "r": "r ID STREAM", "m": "m step|eval|epoch"}
+_FIELD_COUNTS = {kind: len(form.split()) for kind, form in _FORMS.items()}
+_FIELD = re.compile(r"[^\s,;]+")
+
+
+def _number(text: str) -> int:
+    if not (text.isascii() and text.isdigit()) or (number := int(text)) > LARGEST_NUMBER:
+        raise ValueError(f"{text[:40]!r} is not a whole number from 0 to 2^64 - 1")
+    return number
+
+
+def _add(recording: Recording, fields: list[str]) -> None:
+    kind = fields[0]
+    if kind not in _FORMS:
+        raise ValueError(f"a line starts with one of {', '.join(_FORMS)}")
+    if len(fields) != _FIELD_COUNTS[kind]:
+        raise ValueError(f"expected `{_FORMS[kind]}`")
+    if kind == "a":
+        recording.allocate(_number(fields[1]), _number(fields[2]), _number(fields[3]))
+    elif kind == "f":
+        recording.free(_number(fields[1]))
+    elif kind == "r":
+        recording.record_stream(_number(fields[1]), _number(fields[2]))
+    else:
+        recording.mark(fields[1])
+
+
+def read_trace(lines: TextIO) -> Recording:
+    recording = Recording()
+    for number, line in enumerate(iter(lambda: lines.readline(LONGEST_LINE + 1), ""), start=1):
+        try:
+            if len(line.rstrip("\n")) > LONGEST_LINE:
+                raise ValueError(f"it is longer than {LONGEST_LINE} characters")
+            if fields := _FIELD.findall(line.partition("#")[0].lower()):
+                _add(recording, fields)
+        except ValueError as error:
+            raise ValueError(f"line {number}: {error}: {line.strip()[:60]!r}") from None
+    return recording

@@ -1,0 +1,61 @@
+"""Builds the simulated GPU for the installed torch, starts programs on it, and controls it."""
+
+import ctypes
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+_COUNTERS = ("used", "peak", "calls", "memory_calls", "unmapped_bytes", "host_waits")
+
+
+@functools.cache
+def build() -> Path:
+    import torch
+
+    folder = ROOT / "build" / f"simgpu-cuda{torch.version.cuda}"
+    options = ("-DTESSALLOC_BUILD_SIMGPU=ON", f"-DTESSALLOC_PYTHON={sys.executable}")
+    for command in (
+        ("cmake", "-S", ROOT, "-B", folder, *options),
+        ("cmake", "--build", folder, "--target", "simgpu", "--parallel", str(os.cpu_count())),
+    ):
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return folder / "tests/simgpu/libcuda.so.1"
+
+
+def environment(**settings: int) -> dict[str, str]:
+    """The variables that put a process on the simulated GPU. `mib=512` sets SIMGPU_MIB."""
+
+    def prepended(name: str, value: object) -> dict[str, str]:
+        return {name: os.pathsep.join(filter(None, [str(value), os.environ.get(name)]))}
+
+    return {
+        **prepended("LD_PRELOAD", build().name),  # by name, since this list cannot hold a space
+        **prepended("LD_LIBRARY_PATH", build().parent),
+        **prepended("PYTHONPATH", ROOT / "tests"),
+        **{f"SIMGPU_{name.upper()}": str(value) for name, value in settings.items()},
+    }
+
+
+def active() -> bool:
+    return hasattr(ctypes.CDLL(None), "simgpu_reset")
+
+
+@functools.cache
+def controls() -> ctypes.CDLL:
+    """The functions of simgpu.h, in a process that runs on the simulated GPU."""
+    library = ctypes.CDLL(None)
+    for name in _COUNTERS:
+        getattr(library, f"simgpu_{name}").restype = ctypes.c_size_t
+    library.simgpu_take_violations.restype = ctypes.c_char_p
+    library.simgpu_fail.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
+    return library
+
+
+def real_gpu_name() -> str | None:
+    """Asked in a child, so that this process holds no context."""
+    probe = "import torch; print(torch.cuda.get_device_name() if torch.cuda.is_available() else '')"
+    found = subprocess.run([sys.executable, "-c", probe], capture_output=True, text=True)
+    return found.stdout.strip() or None

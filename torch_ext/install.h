@@ -1,0 +1,15 @@
+// What Python calls, through ctypes. With no binding library in it, one build of the shim serves
+// every Python, and need not match the pybind11 that torch was built with.
+#pragma once
+
+#include "tessalloc/tessalloc.h"
+
+extern "C" {
+
+// Makes `core` serve PyTorch, and owns it from then on. Returns 0 and does nothing if the current
+// allocator is already in use.
+TESSALLOC_API int tessalloc_torch_install(tessalloc_allocator* core);
+
+// Null until installed.
+TESSALLOC_API tessalloc_allocator* tessalloc_torch_core();
+}
