@@ -6,8 +6,9 @@ import subprocess
 import sys
 from collections import defaultdict
 
-import simgpu
 import torch
+
+import simgpu
 from peers import DEFAULT, PEERS, TESSALLOC, print_table
 
 

@@ -5,12 +5,12 @@ import json
 import time
 from random import Random
 
-import simgpu
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from workloads import WORKLOADS
 
+import simgpu
 import tessalloc
+from workloads import WORKLOADS
 
 
 def parse_options() -> argparse.Namespace:

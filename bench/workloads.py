@@ -29,7 +29,9 @@ def skewed(rng: Random, median: int, sigma: float, low: int, high: int) -> int:
 
 
 def conv(cin: int, cout: int, k: int = 3, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.Conv2d(cin, cout, k, stride, k // 2, bias=False), nn.BatchNorm2d(cout), nn.SiLU())
+    return nn.Sequential(
+        nn.Conv2d(cin, cout, k, stride, k // 2, bias=False), nn.BatchNorm2d(cout), nn.SiLU()
+    )
 
 
 class Elan(nn.Module):
@@ -37,7 +39,9 @@ class Elan(nn.Module):
         super().__init__()
         half = cout // 4
         self.left, self.right = conv(cin, half, 1), conv(cin, half, 1)
-        self.chain = nn.ModuleList(nn.Sequential(conv(half, half), conv(half, half)) for _ in range(2))
+        self.chain = nn.ModuleList(
+            nn.Sequential(conv(half, half), conv(half, half)) for _ in range(2)
+        )
         self.out = conv(4 * half, cout, 1)
 
     def forward(self, x: Tensor) -> Tensor:
@@ -50,9 +54,13 @@ class Elan(nn.Module):
 class Detector(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.stem = nn.Sequential(conv(3, 32), conv(32, 64, 3, 2), conv(64, 128, 3, 2), Elan(128, 256))
+        self.stem = nn.Sequential(
+            conv(3, 32), conv(32, 64, 3, 2), conv(64, 128, 3, 2), Elan(128, 256)
+        )
         widths = [256, 512, 1024, 1024]
-        self.stages = nn.ModuleList(nn.Sequential(conv(a, a, 3, 2), Elan(a, b)) for a, b in pairwise(widths))
+        self.stages = nn.ModuleList(
+            nn.Sequential(conv(a, a, 3, 2), Elan(a, b)) for a, b in pairwise(widths)
+        )
         self.heads = nn.ModuleList(nn.Conv2d(w, 60, 1) for w in widths[1:])
 
     def forward(self, x: Tensor) -> Tensor:
@@ -80,7 +88,9 @@ def detector(rng: Random) -> None:
         kept = []
         with torch.no_grad():
             for _ in range(12):
-                x = torch.empty(8, 3, rng.randrange(768, 1057, 32), rng.randrange(768, 1057, 32), device=CUDA)
+                x = torch.empty(
+                    8, 3, rng.randrange(768, 1057, 32), rng.randrange(768, 1057, 32), device=CUDA
+                )
                 kept.append(model(x)[:, :6].clone())
 
 
@@ -98,8 +108,15 @@ def tokens(batch: int, length: int) -> Tensor:
 
 def finetune(rng: Random) -> None:
     """A 0.5B decoder with a large vocabulary on padded batches of skewed length."""
-    model = language_model("Qwen2", hidden_size=896, intermediate_size=4864, num_hidden_layers=24,
-                           num_attention_heads=14, num_key_value_heads=2, tie_word_embeddings=True)
+    model = language_model(
+        "Qwen2",
+        hidden_size=896,
+        intermediate_size=4864,
+        num_hidden_layers=24,
+        num_attention_heads=14,
+        num_key_value_heads=2,
+        tie_word_embeddings=True,
+    )
     optimizer = torch.optim.AdamW(model.parameters())
     for _ in range(EPOCHS):
         for _ in range(12):
@@ -133,7 +150,9 @@ def rollout(rng: Random) -> None:
 
 def graphs(rng: Random) -> None:
     """Message passing on sampled subgraphs. Each batch's embeddings are kept for the epoch."""
-    layers = nn.ModuleList(nn.Sequential(nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 256)) for _ in range(5)).cuda()
+    layers = nn.ModuleList(
+        nn.Sequential(nn.Linear(512, 256), nn.ReLU(), nn.Linear(256, 256)) for _ in range(5)
+    ).cuda()
     optimizer = torch.optim.Adam(layers.parameters())
     for _ in range(EPOCHS):
         bank = []
@@ -142,7 +161,9 @@ def graphs(rng: Random) -> None:
             edges = torch.zeros(2, int(nodes * rng.uniform(6, 14)), dtype=torch.long, device=CUDA)
             x = torch.empty(nodes, 256, device=CUDA)
             for layer in layers:
-                messages = layer(torch.cat([x.index_select(0, edges[0]), x.index_select(0, edges[1])], 1))
+                messages = layer(
+                    torch.cat([x.index_select(0, edges[0]), x.index_select(0, edges[1])], 1)
+                )
                 x = x + torch.zeros_like(x).index_add(0, edges[1], messages)
             bank.append(x[: nodes // 4].detach().clone())
             update(optimizer, x.square().mean())
@@ -199,4 +220,6 @@ def classifier(rng: Random) -> None:
             update(optimizer, out.float().square().mean())
 
 
-WORKLOADS = {f.__name__: f for f in (detector, finetune, rollout, graphs, speech, streams, classifier)}
+WORKLOADS = {
+    f.__name__: f for f in (detector, finetune, rollout, graphs, speech, streams, classifier)
+}

@@ -119,13 +119,19 @@ Address DeviceAllocator::allocate_uncached(size_t bytes, Stream& stream) {
     throw Error(TESSALLOC_UNSUPPORTED, "cannot allocate on a stream that is capturing a graph");
   }
   const size_t size = round_up(bytes, kAlignment);
-  const bool is_cell = size <= Arenas::kLargestCell;
+  const size_t wanted = size <= Arenas::kLargestCell ? Arenas::slab_size(size) : size;
   Block* block = nullptr;
   std::string cause;
   {
     const std::lock_guard growth(growth_);
     try {
-      block = escalate({pool_for(size), is_cell ? Arenas::slab_size(size) : size, stream, limit_});
+      block = escalate({pool_for(size), wanted, stream, limit_});
+      // With no page left for it, a small block still fits into any gap.
+      for (const Pool pool : {kSmallPool, kLargePool}) {
+        if (!block && pool_for(size) == kSmallPool) {
+          block = backing_->supply({pool, size, stream, limit_, 0, true});
+        }
+      }
     } catch (const Error& error) {
       if (error.status() != TESSALLOC_OUT_OF_MEMORY) {
         backing_->abandon_request();
@@ -138,7 +144,7 @@ Address DeviceAllocator::allocate_uncached(size_t bytes, Stream& stream) {
   if (!block) throw_out_of_memory(bytes, cause);
   const std::lock_guard lock(state_.lock);
   live_.reserve_one();
-  return hand_out(is_cell ? arenas_.take_from_new_slab(block, size) : block, bytes);
+  return hand_out(block->size > size ? arenas_.take_from_new_slab(block, size) : block, bytes);
 }
 
 // Each stage costs the job more than the one before, and none drops the cache.

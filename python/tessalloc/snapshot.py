@@ -61,7 +61,11 @@ def _convert(entries: list[dict[str, Any]], segments: list[dict[str, Any]]) -> R
     for index, entry in enumerate(entries):
         if entry.get("action") in ("alloc", free):
             try:
-                numbers = _number(entry, "addr"), _number(entry, "size"), _number(entry, "stream", 0)
+                numbers = (
+                    _number(entry, "addr"),
+                    _number(entry, "size"),
+                    _number(entry, "stream", 0),
+                )
             except ValueError as error:
                 raise ValueError(f"entry {index} of the history: {error}") from None
             events.append((entry["action"] == "alloc", *numbers))

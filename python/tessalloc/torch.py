@@ -49,7 +49,9 @@ def stats(device: int | None = None) -> dict[str, int]:
     if device is None:
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
     core, out = _shim.load().tessalloc_torch_core(), _core.Stats()
-    status = _core.library().tessalloc_get_stats(core, device, ctypes.byref(out), ctypes.sizeof(out))
+    status = _core.library().tessalloc_get_stats(
+        core, device, ctypes.byref(out), ctypes.sizeof(out)
+    )
     _core.check(status)
     return out.figures()
 

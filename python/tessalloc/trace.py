@@ -1,6 +1,5 @@
 """Reads the text format of traces. docs/replay.md describes it."""
 
-import re
 from typing import TextIO
 
 from tessalloc.recording import LARGEST_NUMBER, Recording
@@ -8,7 +7,6 @@ from tessalloc.recording import LARGEST_NUMBER, Recording
 LONGEST_LINE = 4096
 _FORMS = {"a": "a ID BYTES STREAM", "f": "f ID", "r": "r ID STREAM", "m": "m step|eval|epoch"}
 _FIELD_COUNTS = {kind: len(form.split()) for kind, form in _FORMS.items()}
-_FIELD = re.compile(r"[^\s,;]+")
 
 
 def _number(text: str) -> int:
@@ -17,10 +15,20 @@ def _number(text: str) -> int:
     return number
 
 
+def _fields(line: str) -> list[str]:
+    """Split by blanks, or as a spreadsheet saves them; never by both, or 1,024 would be two."""
+    content = line.partition("#")[0].lower().replace('"', "")
+    for separator in ";,":
+        if separator in content:
+            cells = [cell.strip() for cell in content.rstrip(separator + " \t\n").split(separator)]
+            return cells if len(cells) > 1 else cells[0].split()
+    return content.split()
+
+
 def _add(recording: Recording, fields: list[str]) -> None:
     kind = fields[0]
     if kind not in _FORMS:
-        raise ValueError(f"a line starts with one of {', '.join(_FORMS)}")
+        raise ValueError(f"expected one of {', '.join(f'`{form}`' for form in _FORMS.values())}")
     if len(fields) != _FIELD_COUNTS[kind]:
         raise ValueError(f"expected `{_FORMS[kind]}`")
     if kind == "a":
@@ -39,7 +47,7 @@ def read_trace(lines: TextIO) -> Recording:
         try:
             if len(line.rstrip("\n")) > LONGEST_LINE:
                 raise ValueError(f"it is longer than {LONGEST_LINE} characters")
-            if fields := _FIELD.findall(line.partition("#")[0].lower()):
+            if fields := _fields(line):
                 _add(recording, fields)
         except ValueError as error:
             raise ValueError(f"line {number}: {error}: {line.strip()[:60]!r}") from None

@@ -78,17 +78,22 @@ TEST_F(Defragmentation, SmallSurvivorsDoNotPinLargePages) {
 }
 
 TEST_F(Defragmentation, AFullDeviceUsesTheEndsOfSharedPages) {
-  start(16 * kMiB);
+  start(20 * kMiB);
   make(3 * kMiB);
-  const Tensor gap = make(4 * kMiB);
+  const Tensor gap = make(6 * kMiB);  // two pages, and half of one at each end
   make(3 * kMiB);
-  const Tensor other = make(2 * kMiB);
-  make(4 * kMiB);
+  const auto others = fragment(4, 2 * kMiB);
   drop(gap);
-  const Tensor loan = make(2 * kMiB + 512);
-  drop(other);
-  drop(loan);
-  EXPECT_EQ(try_allocate(4 * kMiB), TESSALLOC_OK);
+  make(8 * kMiB);  // borrows all four idle pages
+  drop(others);
+  EXPECT_EQ(try_allocate(6 * kMiB), TESSALLOC_OK);
+}
+
+TEST_F(Defragmentation, SmallBlocksFillTheLastGapsOfAFullDevice) {
+  start(16 * kMiB);
+  make(16 * kMiB - 41 * kKiB);
+  drop({make(40 * kKiB), make(512), make(512)});
+  EXPECT_EQ(try_allocate(42 * kKiB), TESSALLOC_OUT_OF_MEMORY);
 }
 
 TEST_F(Defragmentation, AliasesAndAddressesStayBounded) {

@@ -42,7 +42,9 @@ class _TorchWatcher:
     def __init__(self) -> None:
         self._searching = False
 
-    def find_spec(self, name: str, _path: object = None, _target: object = None) -> ModuleSpec | None:
+    def find_spec(
+        self, name: str, _path: object = None, _target: object = None
+    ) -> ModuleSpec | None:
         if name != "torch" or self._searching:
             return None
         self._searching = True

@@ -1,0 +1,40 @@
+"""Trains examples/train.py three ways in the same memory, and prints the outcomes side by side."""
+
+import sys
+
+import peers
+import simgpu
+from peers import PEERS, TESSALLOC
+
+# Whether and when the default dies depends on the order of sizes. With this order it is epoch 2, in
+# any memory from 1.03 to 1.25 of the live peak, which leaves room for a real card to differ.
+SEED = 7
+MEMORY_MIB = 5120
+
+
+def train(peer: str, environment: dict[str, str]) -> dict[str, str]:
+    print(f"training with {peer} ...", file=sys.stderr, flush=True)
+    script = simgpu.ROOT / "examples/train.py"
+    result = peers.run(peer, (script, "--seed", SEED, "--memory-mib", MEMORY_MIB), environment)
+    lines = result.stdout.splitlines()
+    epochs = sum(line.startswith("epoch") for line in lines)
+    if result.returncode == 0:
+        outcome = f"finished {epochs} epochs"
+    elif "OutOfMemoryError" in result.stderr:
+        outcome = f"OOM in epoch {epochs + 1}"
+    else:
+        sys.exit(result.stderr)
+    return {"outcome": outcome, **dict(line.split(": ") for line in lines if ": " in line)}
+
+
+def main() -> None:
+    gpu = simgpu.real_gpu_name()
+    columns = {peer: train(peer, {} if gpu else simgpu.environment()) for peer in PEERS}
+    device = f"a real GPU ({gpu})" if gpu else "the simulated GPU (real allocation, no arithmetic)"
+    print(f"\nOne variable-size job in {MEMORY_MIB} MiB of {device}\n")
+    rows = ([name, *(columns[peer][name] for peer in PEERS)] for name in columns[TESSALLOC])
+    peers.print_table(["", *PEERS], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+# Sourced by the other scripts. Puts everything it installs with pip under build/.
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+
+NEWEST_TORCH=2.11.0
+OLDEST_TORCH=2.10.0
+ORIGINAL_PATH=$PATH
+
+# Installs those Debian packages that are missing. Elsewhere they are left to the user.
+need_packages() {
+  command -v dpkg-query >/dev/null || return 0
+  local missing=() package sudo=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${Status}' "$package" 2>/dev/null) == *"ok installed" ]] ||
+      missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+  echo "installing ${missing[*]}" >&2
+  "${sudo[@]}" apt-get update -qq
+  "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"
+}
+
+# Activates an environment with this version of torch, this checkout, and any further packages.
+use_torch() {
+  local version=$1 venv=$PWD/build/venv-$1
+  shift
+  PATH=$ORIGINAL_PATH
+  need_packages g++ make git
+  python3 -c 'import ensurepip' 2>/dev/null || need_packages python3-venv
+  if [[ ! -x $venv/bin/pip ]]; then
+    echo "setting up torch $version in build/ (a download of some GiB)" >&2
+    python3 -m venv "$venv"
+  fi
+  export PATH=$venv/bin:$PATH PYTHONPATH=$PWD/tests:$PWD/bench
+  export TESSALLOC_CACHE_DIR=$PWD/build/shims PIP_DISABLE_PIP_VERSION_CHECK=1
+  pip install -q --no-compile "torch==$version" numpy cmake ninja scikit-build-core "$@"
+  pip install -q --no-build-isolation --force-reinstall --config-settings=build-dir=build/wheel .
+}
+
+# configure FOLDER [CMAKE OPTIONS]
+configure() {
+  cmake -S . -B "$1" -G Ninja --log-level=WARNING -DTESSALLOC_WERROR=ON \
+    -DTESSALLOC_PYTHON="$(command -v python)" "${@:2}"
+}

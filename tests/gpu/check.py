@@ -1,0 +1,113 @@
+"""Checks on a real GPU what a simulated one cannot show. scripts/gpu-check builds and starts it."""
+
+import argparse
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import peers
+import simgpu
+from peers import DEFAULT, EXPANDABLE, PEERS, TESSALLOC, print_table
+
+HERE = Path(__file__).parent
+TIMED_WORKLOADS = ("graphs", "streams", "classifier", "speech", "detector")
+
+
+class Session:
+    def __init__(self, rehearsal, seconds):
+        self.rehearsal = rehearsal
+        self.deadline = time.monotonic() + seconds
+        self.environment = simgpu.environment() if rehearsal else {}
+        self.failed = False
+
+    def report(self, peer, *arguments, **variables):
+        left = max(0.01, self.deadline - time.monotonic())
+        return peers.report(peer, arguments, self.environment | variables, timeout=left)
+
+    def judge(self, claim, holds, evidence, needs_arithmetic=True):
+        if self.rehearsal and needs_arithmetic:
+            verdict = "not judged (no arithmetic)"
+        else:
+            verdict = "PASS" if holds else "FAIL"
+            self.failed |= not holds
+        print(f"{verdict}: {claim}: {evidence}")
+
+
+def check_aliases(session):
+    wrong = session.report(DEFAULT, HERE / "aliases.py")
+    session.judge("aliased pages agree", not any(wrong.values()), f"wrong words {wrong}")
+
+
+def check_contents(session):
+    found = session.report(TESSALLOC, HERE / "contents.py")
+    stressed = found["remapped_bytes"] > 0 and found["stream_waits"] > 0
+    session.judge("pages were remapped under busy streams", stressed, found, needs_arithmetic=False)
+    session.judge(
+        "contents survive it", found["wrong_tensors"] == 0, f"{found['wrong_words']} wrong"
+    )
+
+
+def check_losses(session):
+    variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "TESSALLOC_CONF": "slack:0,page_size:2MiB"}
+    stock, ours = (session.report(p, HERE / "losses.py", **variables) for p in (DEFAULT, TESSALLOC))
+    remapped = ours["remapped_bytes"]
+    session.judge("training remapped pages", remapped > 0, f"{remapped} B", needs_arithmetic=False)
+    same = stock["losses"] == ours["losses"] and stock["weights"] == ours["weights"]
+    informative = len(set(ours["losses"])) == len(ours["losses"])
+    evidence = f"{len(ours['losses'])} steps, last {stock['losses'][-1]} and {ours['losses'][-1]}"
+    session.judge("losses and weights are bit-identical", same and informative, evidence)
+
+
+def time_driver_calls(session):
+    costs = session.report(DEFAULT, HERE / "driver_costs.py")
+    print("\nMedian microseconds for one call\n")
+    calls = list(next(iter(costs.values())))
+    rows = ([size, *(f"{times[call]:.1f}" for call in calls)] for size, times in costs.items())
+    print_table(["handle MiB", *calls], rows)
+
+
+def time_steps(session):
+    def cell(run):
+        return (
+            f"{run['step_seconds'] * 1e3:.1f} ms, {run['reserved'] >> 20} MiB"
+            if run["fits"]
+            else "OOM"
+        )
+
+    tight_peers = (EXPANDABLE, TESSALLOC)
+    rows = []
+    try:
+        for name in TIMED_WORKLOADS[:1] if session.rehearsal else TIMED_WORKLOADS:
+            runs = [session.report(peer, peers.MEASURE, name) for peer in PEERS]
+            limit = int(1.03 * runs[-1]["live"])
+            runs += [session.report(p, peers.MEASURE, name, "--limit", limit) for p in tight_peers]
+            rows.append([name, *map(cell, runs)])
+    except subprocess.TimeoutExpired:
+        print(f"Out of time; not measured: {', '.join(TIMED_WORKLOADS[len(rows) :])}")
+    print(
+        "Mean step time and peak reserved, with the whole card and within 1.03 of the live peak\n"
+    )
+    print_table(["workload", *PEERS, *(f"{peer} at 1.03" for peer in tight_peers)], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--seconds", type=int, default=420)
+    options = parser.parse_args()
+    session = Session(options.rehearse, options.seconds)
+    gpu = "the simulated GPU, as a rehearsal" if options.rehearse else simgpu.real_gpu_name()
+    if not gpu:
+        sys.exit("torch sees no GPU here. --rehearse walks through the steps on the simulated one.")
+    print(f"On {gpu}\n")
+    for step in (check_aliases, check_contents, check_losses, time_driver_calls, time_steps):
+        try:
+            step(session)
+        except (RuntimeError, subprocess.TimeoutExpired) as error:
+            session.judge(step.__name__, False, error, needs_arithmetic=False)
+    sys.exit(int(session.failed))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,66 @@
+"""The driver's virtual memory calls on device 0, with no allocator in between."""
+
+import ctypes
+
+import torch
+
+_u64 = ctypes.c_uint64
+_PINNED = _DEVICE = 1
+_READ_WRITE = 3
+_PROPERTIES = (ctypes.c_int * 8)(_PINNED, 0, _DEVICE, 0)
+_ACCESS = (ctypes.c_int * 3)(_DEVICE, 0, _READ_WRITE)
+
+torch.zeros(1, device="cuda")  # makes the primary context current
+_library = ctypes.CDLL("libcuda.so.1")
+
+
+def _call(name, *arguments):
+    result = getattr(_library, name)(*(_u64(a) if isinstance(a, int) else a for a in arguments))
+    if result != 0:
+        raise RuntimeError(f"{name} failed with {result}")
+
+
+def reserve(size):
+    base = _u64()
+    _call("cuMemAddressReserve", ctypes.byref(base), size, 0, 0, 0)
+    return base.value
+
+
+def create(size):
+    handle = _u64()
+    _call("cuMemCreate", ctypes.byref(handle), size, _PROPERTIES, 0)
+    return handle.value
+
+
+def map_at(address, size, handle):
+    _call("cuMemMap", address, size, 0, handle, 0)
+
+
+def set_access(address, size):
+    _call("cuMemSetAccess", address, size, _ACCESS, 1)
+
+
+def unmap(address, size):
+    _call("cuMemUnmap", address, size)
+
+
+def release(handle):
+    _call("cuMemRelease", handle)
+
+
+def words_at(address, size):
+    class Memory:
+        def __init__(self):
+            self.__cuda_array_interface__ = {
+                "shape": (size // 4,),
+                "typestr": "<i4",
+                "data": (address, False),
+                "version": 2,
+            }
+
+    return torch.as_tensor(Memory(), device="cuda")
+
+
+def keep_busy(milliseconds):
+    """Queues about that much work on the current stream."""
+    torch.cuda._sleep(int(milliseconds * 1.5e6))

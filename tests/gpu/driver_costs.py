@@ -1,0 +1,36 @@
+"""Times each virtual memory call by handle size, on an idle device and on a busy one."""
+
+import json
+import statistics
+import time
+from collections import defaultdict
+
+import driver
+import torch
+
+BUSY_MILLISECONDS = 20  # a call that blocks on pending work takes about this long
+
+
+def measure(size):
+    samples = defaultdict(list)
+
+    def timed(name, call, *arguments, busy=False):
+        torch.cuda.synchronize()
+        if busy:
+            driver.keep_busy(BUSY_MILLISECONDS)
+        start = time.perf_counter()
+        result = call(*arguments)
+        samples[f"{name}, busy" if busy else name].append((time.perf_counter() - start) * 1e6)
+        return result
+
+    base = driver.reserve(size)
+    for busy in [False] * 25 + [True] * 3:
+        handle = timed("create", driver.create, size, busy=busy)
+        timed("map", driver.map_at, base, size, handle, busy=busy)
+        timed("set access", driver.set_access, base, size, busy=busy)
+        timed("unmap", driver.unmap, base, size, busy=busy)
+        timed("release", driver.release, handle, busy=busy)
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+print(json.dumps({mib: measure(mib << 20) for mib in (2, 8, 20, 64, 256)}))

@@ -1,0 +1,48 @@
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from hypothesis import settings
+
+import simgpu
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def run(*command, env=None, **options):
+    clean = {key: value for key, value in os.environ.items() if "ALLOC_CONF" not in key}
+    options = {"capture_output": True, "text": True, "timeout": 600} | options
+    return subprocess.run(list(map(str, command)), env=clean | (env or {}), **options)
+
+
+def cli(*arguments, **options):
+    return run(sys.executable, "-m", "tessalloc", *arguments, **options)
+
+
+def succeeded(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "simgpu: violation" not in result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(source, name="script.py"):
+        path = tmp_path / name
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    return write
+
+
+@pytest.fixture
+def python_on_gpu(script):
+    """Runs source in a new interpreter on the simulated GPU, and returns its result."""
+
+    def start(source, env=None, **device):
+        return run(sys.executable, script(source), env=simgpu.environment(**device) | (env or {}))
+
+    return start

@@ -1,0 +1,143 @@
+"""Installing into a real CUDA build of PyTorch, which takes a new process each time."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+import simgpu
+from conftest import cli, run, succeeded
+
+pytestmark = pytest.mark.each_torch
+NO_REAL_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+
+
+def test_the_allocator_inside_torch():
+    inner = Path(__file__).with_name("in_torch.py")
+    device = simgpu.environment(mib=1024, devices=2, copy_mib=64)
+    result = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", inner, env=device)
+    assert "passed" in succeeded(result)
+
+
+def test_install_is_lazy_repeatable_and_takes_settings(python_on_gpu):
+    source = """
+        import sys, pytest, simgpu, tessalloc
+        assert "torch" not in sys.modules
+        tessalloc.install(page_size="4MiB")
+        tessalloc.install(page_size=6 << 20)
+        import torch
+        assert not simgpu.controls().simgpu_context_started(0)
+        torch.empty(1, device="cuda:1")
+        assert torch.cuda.memory_reserved(1) == 6 << 20
+        assert simgpu.controls().simgpu_used(0) == 0
+        tessalloc.install()
+        tessalloc.install(page_size=6 << 20)
+        with pytest.raises(tessalloc.TessallocError, match="too late to change"):
+            tessalloc.install(slack="1%")
+        alive_at_exit = torch.empty(1 << 24, device="cuda")
+    """
+    succeeded(python_on_gpu(source, {"TESSALLOC_CONF": "page_size:8MiB"}, devices=2))
+
+
+def test_installing_too_late_names_the_cure_and_changes_nothing(python_on_gpu):
+    source = """
+        import pytest, torch, tessalloc
+        early = torch.empty(512, dtype=torch.uint8, device="cuda")
+        with pytest.raises(tessalloc.TessallocError, match="too late.*tessalloc run"):
+            tessalloc.install()
+        with pytest.raises(tessalloc.TessallocError, match="too late.*tessalloc run"):
+            torch.cuda.memory.change_current_allocator(tessalloc.torch.allocator())
+        assert torch.cuda.get_allocator_backend() == "native"
+        assert torch.accelerator.memory_allocated() == 512
+    """
+    succeeded(python_on_gpu(source))
+
+
+def test_each_obstacle_to_the_shim_names_its_cure(python_on_gpu, tmp_path):
+    source = f"""
+        import os, pytest, torch, tessalloc
+
+        def refused(cure):
+            with pytest.raises(tessalloc.TessallocError, match=cure):
+                tessalloc.install()
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(torch, "__version__", "2.1.0")
+            refused("not 2.1.0.*pip install")
+            patch.setattr(torch.version, "cuda", None)
+            refused("not a CUDA build")
+
+        tessalloc._shim.build()
+        torch.version.git_version = "another build of the same version"
+        os.environ["CXX"] = "no-such-compiler"
+        refused("no-such-compiler.*CXX")
+        os.environ["CXX"] = "false"
+        refused("compiling for torch .* failed")
+        os.environ["TESSALLOC_CACHE_DIR"] = "/dev/null/shims"
+        refused("TESSALLOC_CACHE_DIR")
+        os.environ["TESSALLOC_CACHE_DIR"] = "{tmp_path}"
+        tessalloc._shim._cached_path().write_text("damaged")
+        refused("Delete")
+    """
+    succeeded(python_on_gpu(source))
+
+
+def test_a_device_without_virtual_memory_trains_with_one_warning():
+    script = simgpu.ROOT / "examples/train.py"
+    result = cli("run", script, "--epochs", 1, env=simgpu.environment(virtual_memory=0))
+    assert "epoch 1 done" in succeeded(result)
+    assert result.stderr.count("no virtual memory management") == 1
+
+
+def test_run_covers_children_of_every_kind(script):
+    path = script("""
+        import multiprocessing, subprocess, sys
+        import torch
+
+        def report():
+            torch.empty(1, device="cuda")
+            print(torch.cuda.get_allocator_backend(), flush=True)
+
+        if __name__ == "__main__":
+            for method in ("fork", "spawn"):
+                child = multiprocessing.get_context(method).Process(target=report)
+                child.start()
+                child.join()
+            subprocess.run([sys.executable, "-c", "import script; script.report()"], check=True)
+            report()
+            loader = torch.utils.data.DataLoader(range(8), 4, num_workers=2, pin_memory=True)
+            assert [batch.cuda().tolist() for batch in loader] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    """)
+    result = cli("run", path, env=simgpu.environment(), cwd=path.parent)
+    assert succeeded(result).split() == ["tessalloc"] * 4
+
+
+def test_the_demo_job_dies_late_by_default_and_finishes_with_tessalloc():
+    output = succeeded(run(sys.executable, simgpu.ROOT / "bench/demo.py", env=NO_REAL_GPU))
+    assert "simulated GPU" in output
+    outcomes = next(line for line in output.splitlines() if "outcome" in line).split("|")[2:5]
+    assert list(map(str.strip, outcomes)) == ["OOM in epoch 2"] + ["finished 3 epochs"] * 2
+
+
+def test_record_stream_keeps_a_lagging_device_safe_under_pressure():
+    arguments = (simgpu.ROOT / "bench/measure.py", "streams", "--pending")
+    result = cli("run", *arguments, env=simgpu.environment(mib=11500))
+    figures = json.loads(succeeded(result))
+    assert (figures["fits"], figures["flushes"]) == (True, 0)
+
+
+def test_a_real_snapshot_replays(python_on_gpu, tmp_path):
+    dump = tmp_path / "snapshot.pickle"
+    source = f"""
+        import torch
+        before = [torch.empty(size, device="cuda") for size in (1000, 3 << 20, 5 << 20)]
+        torch.cuda.memory._record_memory_history()
+        del before[1]
+        layer = torch.nn.Linear(512, 4096).cuda()
+        layer(torch.empty(3000, 512, device="cuda")).sum().backward()
+        torch.cuda.memory._dump_snapshot("{dump}")
+        print(torch.cuda.memory_stats()["requested_bytes.all.peak"])
+    """
+    peak = int(succeeded(python_on_gpu(source)))
+    assert json.loads(succeeded(cli("replay", dump, "--json")))["peak_live_bytes"] == peak
