@@ -44,7 +44,7 @@ def check_contents(session):
     stressed = found["remapped_bytes"] > 0 and found["stream_waits"] > 0
     session.judge("pages were remapped under busy streams", stressed, found, needs_arithmetic=False)
     session.judge(
-        "contents survive it", found["wrong_tensors"] == 0, f"{found['wrong_words']} wrong"
+        "contents survive it", found["wrong_tensors"] == 0, f"{found['wrong_tensors']} wrong"
     )
 
 

@@ -125,9 +125,10 @@ size_t simgpu_memory_calls() {
 }
 
 const char* simgpu_take_violations() {
-  thread_local std::string taken;
-  taken = locked([](Machine& machine) { return std::exchange(machine.violations, {}); });
-  return taken.c_str();
+  return locked([](Machine& machine) {
+    machine.taken_violations = std::exchange(machine.violations, {});
+    return machine.taken_violations.c_str();
+  });
 }
 
 size_t simgpu_blocked_threads() {

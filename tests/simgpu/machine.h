@@ -65,6 +65,7 @@ class Machine {
   std::map<std::string, size_t, std::less<>> calls;
   std::vector<bool> context_started;
   std::string violations;
+  std::string taken_violations;
   size_t host_waits = 0;
   size_t blocked_threads = 0;
   size_t copy_limit = kMiB;  // larger copies and fills are skipped, so that they cost no RAM

@@ -46,7 +46,7 @@ size_t simgpu_reservations(void);
 size_t simgpu_events(void);
 int simgpu_context_started(int device);
 
-/* The rules broken since the last call, one a line. Valid until the thread's next call. */
+/* The rules broken since the last call, one a line. Valid until the next call or reset. */
 const char* simgpu_take_violations(void);
 
 #ifdef __cplusplus

@@ -74,7 +74,7 @@ void PagePool::release_unmapped() {
   }
 }
 
-void PagePool::map(std::vector<Mapping> mappings, const Stream* caller) {
+void PagePool::map(const std::vector<Mapping>& mappings, const Stream* caller) {
   std::vector<Place> mapped;
   mapped.reserve(mappings.size());
   size_t remapped = 0;

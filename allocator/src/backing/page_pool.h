@@ -82,7 +82,7 @@ class PagePool {
   void release_unmapped();
 
   // Maps pages at empty places and opens them: all of them, or none.
-  void map(std::vector<Mapping> mappings, const Stream* caller);
+  void map(const std::vector<Mapping>& mappings, const Stream* caller);
   // The places must be aliases whose marks have finished.
   void unmap(std::vector<Place> places, const Stream* caller);
   // Unmaps those of the aliases whose marks have finished.

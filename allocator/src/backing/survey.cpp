@@ -56,7 +56,7 @@ Span home_span(const PagePool& pool, const IdlePage& idle) {
   return {idle.first, begin, begin + pool.page_size()};
 }
 
-void evict(DeviceState& state, PagePool& pool, std::vector<IdlePage> pages, Mark last_use) {
+void evict(DeviceState& state, PagePool& pool, const std::vector<IdlePage>& pages, Mark last_use) {
   std::vector<Span> homes;
   for (const IdlePage& idle : pages) {
     if (idle.page->home) homes.push_back(home_span(pool, idle));

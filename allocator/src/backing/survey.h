@@ -29,7 +29,7 @@ struct Survey {
 
 // Takes idle pages from their homes, which become holes. Spare ones only get the new mark.
 // The survey is invalid afterwards.
-void evict(DeviceState& state, PagePool& pool, std::vector<IdlePage> pages, Mark last_use);
+void evict(DeviceState& state, PagePool& pool, const std::vector<IdlePage>& pages, Mark last_use);
 
 // Where a page that is not spare lies.
 Span home_span(const PagePool& pool, const IdlePage& idle);

@@ -29,11 +29,11 @@ void DeferredFrees::record_use(Block* block, Stream& stream) {
 }
 
 void DeferredFrees::defer(Block* block) {
+  enqueue(block);
   for (StreamUse* use = block->uses; use; use = use->next) {
     use->mark = use->mark.stream->mark();
     use->mark.stream->fence();
   }
-  enqueue(block);
 }
 
 Block* DeferredFrees::pop_finished() {
