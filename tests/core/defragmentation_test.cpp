@@ -96,31 +96,47 @@ TEST_F(Defragmentation, SmallBlocksFillTheLastGapsOfAFullDevice) {
   EXPECT_EQ(try_allocate(42 * kKiB), TESSALLOC_OUT_OF_MEMORY);
 }
 
-TEST_F(Defragmentation, AliasesAndAddressesStayBounded) {
-  constexpr size_t kPages = 64;
-  start(kPages * 2 * kMiB, "slack:0");
-  simgpu_hold_work(1);
-  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
-  std::vector<Tensor> live;
-  size_t live_pages = 0;
-  size_t most_mappings = 0;
-  for (int i = 0; i < 3000; ++i) {
-    const size_t pages = 1 + random() % 16;
-    while (live_pages + pages > kPages) {
-      std::swap(live[random() % live.size()], live.back());
-      live_pages -= live.back().bytes / (2 * kMiB);
-      drop(live.back());
-      live.pop_back();
+// A full device on which random blocks keep being replaced.
+class Churn : public AllocatorTest {
+ protected:
+  static constexpr size_t kPages = 128;
+  static constexpr size_t kAliasBound = 4 * kPages + 64;
+  static constexpr size_t kLargestPages = 32;
+
+  size_t most_mappings(bool work_finishes) {
+    start(kPages * 2 * kMiB, "slack:0");
+    simgpu_hold_work(1);
+    std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+    std::vector<Tensor> live;
+    size_t live_pages = 0;
+    size_t most = 0;
+    for (int i = 0; i < 1000; ++i) {
+      const size_t pages = 1 + random() % kLargestPages;
+      while (live_pages + pages > kPages) {
+        std::swap(live[random() % live.size()], live.back());
+        live_pages -= live.back().bytes / (2 * kMiB);
+        drop(live.back());
+        live.pop_back();
+      }
+      live.push_back(make(pages * 2 * kMiB));
+      live_pages += pages;
+      if (work_finishes && i % 10 == 0) simgpu_end_step();
+      most = std::max(most, simgpu_mappings());
     }
-    live.push_back(make(pages * 2 * kMiB));
-    live_pages += pages;
-    if (i % 20 == 0) simgpu_end_step();
-    most_mappings = std::max(most_mappings, simgpu_mappings());
+    return most;
   }
-  EXPECT_GT(stats().remapped_bytes, 100 * kPages * kMiB);
-  EXPECT_LE(most_mappings, 11 * kPages);
-  EXPECT_LE(simgpu_reservations(), 4U);
+};
+
+TEST_F(Churn, AliasesStayBoundedWithoutWaitingForTheDevice) {
+  EXPECT_LE(most_mappings(true), kPages + kAliasBound + kLargestPages);
+  EXPECT_GT(stats().remapped_bytes, 20 * kPages * kMiB);
   EXPECT_EQ(stats().device_syncs, 0);
+}
+
+TEST_F(Churn, AliasesAndAddressesStayBoundedUnderWorkThatNeverFinishes) {
+  EXPECT_LE(most_mappings(false), kPages + 2 * kAliasBound + kLargestPages);
+  EXPECT_GT(stats().device_syncs, 0);
+  EXPECT_LE(simgpu_reservations(), 6U);
 }
 
 TEST_F(Defragmentation, ScarceAddressesAreReservedInSmallerPieces) {
