@@ -176,7 +176,9 @@ Block* DeviceAllocator::escalate(Request request) {
     if (Block* block = backing_->supply(request)) return block;
   } while (adopt_deferred(request));
 
-  // What only the host can wait for: streams that may be gone, and fences that failed.
+  // What only the host can wait for: streams that may be gone, fences that failed, and memory that
+  // has to be unmapped or freed first. cuDNN provokes OOMs on purpose, so not if it cannot help.
+  if (!could_ever_fit(request)) return nullptr;
   state_.finish_all_marks(&request.stream);
   {
     const std::lock_guard lock(state_.lock);
@@ -184,6 +186,16 @@ Block* DeviceAllocator::escalate(Request request) {
     arenas_.dissolve_empty_slabs();
   }
   return backing_->supply(request);
+}
+
+bool DeviceAllocator::could_ever_fit(const Request& request) {
+  const size_t available = state_.driver.available_bytes();
+  const std::lock_guard lock(state_.lock);
+  const size_t reserved = state_.reserved_bytes.current();
+  const size_t most = std::max(reserved, std::min(request.limit, reserved + available));
+  // A slab that does not fit still leaves hope for its one cell.
+  const size_t least = request.pool == kSmallPool ? kAlignment : request.size;
+  return allocated_bytes_.current() + least <= most;
 }
 
 // Frees about as much as the request needs. False if there was nothing left to free.

@@ -60,6 +60,13 @@ TEST_F(Streams, UnderPressureTheDeviceWaitsAndTheHostDoesNot) {
   EXPECT_EQ(simgpu_host_waits(), 0U);
 }
 
+TEST_F(Streams, AnOomThatNoWaitCouldAvertDoesNotWait) {
+  start_busy(64 * kMiB);
+  fragment(4, 16 * kMiB);
+  EXPECT_EQ(try_allocate(32 * kMiB + 1), TESSALLOC_OUT_OF_MEMORY);
+  EXPECT_EQ(stats().device_syncs, 0);
+}
+
 TEST_F(Streams, BorrowedPagesWaitForTheirLastUser) {
   start_busy(64 * kMiB);
   fragment(8, 8 * kMiB);
