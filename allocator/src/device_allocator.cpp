@@ -126,12 +126,7 @@ Address DeviceAllocator::allocate_uncached(size_t bytes, Stream& stream) {
     const std::lock_guard growth(growth_);
     try {
       block = escalate({pool_for(size), wanted, stream, limit_});
-      // With no page left for it, a small block still fits into any gap.
-      for (const Pool pool : {kSmallPool, kLargePool}) {
-        if (!block && pool_for(size) == kSmallPool) {
-          block = backing_->supply({pool, size, stream, limit_, 0, true});
-        }
-      }
+      if (!block && pool_for(size) == kSmallPool) block = take_any_gap(size, stream);
     } catch (const Error& error) {
       if (error.status() != TESSALLOC_OUT_OF_MEMORY) {
         backing_->abandon_request();
@@ -185,6 +180,15 @@ Block* DeviceAllocator::escalate(Request request) {
     recycle_finished();
     arenas_.dissolve_empty_slabs();
   }
+  return backing_->supply(request);
+}
+
+// With no page left for it or its slab, a small block still fits into a gap of either pool.
+Block* DeviceAllocator::take_any_gap(size_t size, Stream& stream) {
+  Request request{kSmallPool, size, stream, limit_};
+  request.urgent = true;
+  if (Block* block = backing_->supply(request)) return block;
+  request.pool = kLargePool;
   return backing_->supply(request);
 }
 

@@ -52,6 +52,7 @@ class DeviceAllocator {
   // Called outside it.
   Address allocate_uncached(size_t bytes, Stream& stream);
   Block* escalate(Request request);
+  Block* take_any_gap(size_t size, Stream& stream);
   bool could_ever_fit(const Request& request);
   bool adopt_deferred(const Request& request);
   [[noreturn]] void throw_out_of_memory(size_t bytes, const std::string& cause);
