@@ -1,6 +1,6 @@
 find_package(benchmark CONFIG REQUIRED)
 
-# Python compiles the shim that users get, with these flags; this copy is for C++ callers.
+# Optimised like the shim that Python compiles for users, but with its classes visible to C++.
 add_library(torch_shim SHARED ../torch_ext/install.cpp ../torch_ext/torch_allocator.cpp)
 target_compile_options(torch_shim PRIVATE -O2 -fno-plt -fno-semantic-interposition)
 target_include_directories(torch_shim INTERFACE ../torch_ext)

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from collections import defaultdict
 
 import torch
@@ -13,10 +12,7 @@ from peers import DEFAULT, PEERS, TESSALLOC, print_table
 
 
 def main() -> None:
-    folder = simgpu.ROOT / "build" / f"latency-{torch.__version__}"
-    options = ("-DTESSALLOC_BUILD_BENCH=ON", f"-DTESSALLOC_PYTHON={sys.executable}")
-    for command in (("-S", simgpu.ROOT, "-B", folder, *options), ("--build", folder, "-j2")):
-        subprocess.run(["cmake", *command], check=True, stdout=subprocess.DEVNULL)
+    folder = simgpu.build_target("latency", "TESSALLOC_BUILD_BENCH", torch.__version__)
     gpu = simgpu.real_gpu_name()
     flags = ("--benchmark_format=json", "--benchmark_repetitions=7", "--benchmark_min_time=0.1")
     output = subprocess.check_output(

@@ -11,17 +11,23 @@ ROOT = Path(__file__).resolve().parents[2]
 _COUNTERS = ("used", "peak", "calls", "memory_calls", "unmapped_bytes", "host_waits")
 
 
+def build_target(target: str, option: str, version: str) -> Path:
+    """Builds a CMake target against the installed torch, and returns its build folder."""
+    folder = ROOT / "build" / f"{target}-{version}"
+    options = (f"-D{option}=ON", f"-DTESSALLOC_PYTHON={sys.executable}")
+    for command in (
+        ("cmake", "-S", ROOT, "-B", folder, *options),
+        ("cmake", "--build", folder, "--target", target, "--parallel", str(os.cpu_count())),
+    ):
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    return folder
+
+
 @functools.cache
 def build() -> Path:
     import torch
 
-    folder = ROOT / "build" / f"simgpu-cuda{torch.version.cuda}"
-    options = ("-DTESSALLOC_BUILD_SIMGPU=ON", f"-DTESSALLOC_PYTHON={sys.executable}")
-    for command in (
-        ("cmake", "-S", ROOT, "-B", folder, *options),
-        ("cmake", "--build", folder, "--target", "simgpu", "--parallel", str(os.cpu_count())),
-    ):
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+    folder = build_target("simgpu", "TESSALLOC_BUILD_SIMGPU", f"cuda{torch.version.cuda}")
     return folder / "tests/simgpu/libcuda.so.1"
 
 
