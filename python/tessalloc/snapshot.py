@@ -26,7 +26,8 @@ def _load(file: IO[bytes]) -> Any:
     try:
         return _DataUnpickler(data).load()
     except Exception as error:  # a damaged pickle can raise nearly anything
-        raise ValueError(f"cannot read the snapshot: {error or type(error).__name__}") from None
+        cause = str(error) or type(error).__name__
+        raise ValueError(f"cannot read the snapshot: {cause}") from None
 
 
 def _number(entry: dict[str, Any], key: str, default: int | None = None) -> int:

@@ -136,6 +136,7 @@ def test_a_bad_line_is_named_by_its_number(load, line, cause):
         (gzip.compress(CLEAN.encode())[:-12], "ended before"),
         (b"\xff\xfe\x00\x01", "line 1"),
         (pickle.dumps({"segments": []})[:-3], "cannot read the snapshot"),
+        (b"\x80\x04\x8e" + (1 << 60).to_bytes(8, "little"), r"cannot read the snapshot: \w"),
         (pickle.dumps({"weights": 1}), "not a PyTorch snapshot"),
         (pickle.dumps({"device_traces": [[{"action": "alloc"}]]}), "entry 0 .* `addr`"),
     ],
