@@ -2,10 +2,12 @@
 
 #include <array>
 #include <atomic>
+#include <list>
+#include <map>
 #include <memory>
 #include <mutex>
 
-#include "device_allocator.h"
+#include "device/device.h"
 #include "driver/driver.h"
 #include "settings.h"
 
@@ -14,17 +16,17 @@ namespace tessalloc {
 // All devices. Each is opened when first used, so that a process touches only its own.
 class Allocator {
  public:
-  explicit Allocator(const Settings& settings) : settings_(settings) {}
+  explicit Allocator(const Settings& settings);
   ~Allocator();
   Allocator(const Allocator&) = delete;
   Allocator& operator=(const Allocator&) = delete;
 
-  DeviceAllocator& device(int index) {
-    DeviceAllocator* found = device_if_open(index);
+  Device& device(int index) {
+    Device* found = device_if_open(index);
     return found ? *found : open(index);
   }
 
-  DeviceAllocator* device_if_open(int index) {
+  Device* device_if_open(int index) {
     if (index < 0 || index >= kMostDevices) reject_device(index);
     return by_index_[static_cast<size_t>(index)].load(std::memory_order_acquire);
   }
@@ -44,18 +46,35 @@ class Allocator {
     return false;
   }
 
+  // These three also apply to devices that are opened later.
+  void set_limit(int index, size_t bytes);
+  void set_hooks(const tessalloc_hooks& hooks);
+  void stop_remapping();
+
+  // A fork copies neither the driver's state nor the threads that held our locks. So the child
+  // forgets the devices, without touching them.
+  void abandon_in_child();
+  bool is_abandoned() const { return abandoned_; }
+
  private:
   static constexpr int kMostDevices = 128;
 
   [[noreturn]] static void reject_device(int index);
-  DeviceAllocator& open(int index);
+  Device& open(int index);
 
+  void begin_using_driver();
+
+  std::atomic<bool> uses_driver_{false};
+  bool abandoned_ = false;
+
+  std::mutex opening_;  // guards the rest, but for the atomics
   Settings settings_;
-  std::mutex opening_;
+  std::map<int, size_t> limits_;
+  std::list<tessalloc_hooks> hooks_;  // the last is in force; the others may still be running
   bool warned_of_plain_segments_ = false;
   std::array<std::unique_ptr<Driver>, kMostDevices> drivers_;  // outlive the allocators below
-  std::array<std::unique_ptr<DeviceAllocator>, kMostDevices> in_opening_order_;
-  std::array<std::atomic<DeviceAllocator*>, kMostDevices> by_index_ = {};
+  std::array<std::unique_ptr<Device>, kMostDevices> in_opening_order_;
+  std::array<std::atomic<Device*>, kMostDevices> by_index_ = {};
   std::atomic<size_t> open_count_{0};
 };
 

@@ -46,8 +46,10 @@ void assign(Settings& settings, const std::string& key, const std::string& value
     settings.slack = parse_slack(value);
   } else if (key == "segments") {
     settings.plain_segments = parse_plain(value);
+  } else if (key == "headroom") {
+    settings.headroom = lowered(value) == "auto" ? std::nullopt : std::optional(parse_size(value));
   } else {
-    reject("unknown key; the keys are page_size, segments and slack");
+    reject("unknown key; the keys are headroom, page_size, segments and slack");
   }
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <string>
 
 namespace tessalloc {
@@ -9,6 +10,7 @@ struct Settings {
   size_t page_size = 0;  // 0 chooses by the device's size
   double slack = 0.04;   // over the peak of live bytes, taken from the device before remapping
   bool plain_segments = false;
+  std::optional<size_t> headroom;  // none chooses by the device's size
 
   // Applies "key:value,...". `source` names the text in errors.
   void apply(const std::string& text, const std::string& source);

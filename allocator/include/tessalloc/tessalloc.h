@@ -1,4 +1,6 @@
-/* Tessalloc's device allocator. Every function but tessalloc_destroy is thread-safe. */
+/* Tessalloc's device allocator. Every function but tessalloc_destroy is thread-safe.
+ * In the child of a fork that followed a device's first use, frees and flushes do nothing and
+ * requests fail. */
 #ifndef TESSALLOC_TESSALLOC_H_
 #define TESSALLOC_TESSALLOC_H_
 
@@ -74,7 +76,7 @@ TESSALLOC_API void tessalloc_destroy(tessalloc_allocator* allocator);
 TESSALLOC_API tessalloc_status tessalloc_allocate(tessalloc_allocator* allocator, size_t bytes,
                                                   tessalloc_stream stream, void** out);
 
-/* Work that uses the block may still be pending. Never waits for the device. NULL is ignored. */
+/* Work that uses the block may still be pending, and is never waited for. NULL is ignored. */
 TESSALLOC_API tessalloc_status tessalloc_free(tessalloc_allocator* allocator, void* pointer);
 
 /* Keeps the block, once freed, from reuse until the work then queued on `stream` has finished.
@@ -86,10 +88,12 @@ TESSALLOC_API tessalloc_status tessalloc_record_stream(tessalloc_allocator* allo
 TESSALLOC_API tessalloc_status tessalloc_block_size(tessalloc_allocator* allocator, void* pointer,
                                                     size_t* out);
 
-/* Waits for pending work on idle memory, then gives every idle page of every device back. */
+/* Waits for pending work on idle memory, then gives every idle page of every device back, except
+ * in pools that have a user and on a device with a capturing stream. */
 TESSALLOC_API tessalloc_status tessalloc_empty_cache(tessalloc_allocator* allocator);
 
-/* Caps further growth of the device's reserved bytes. SIZE_MAX lifts the cap. */
+/* Caps further growth of the device's reserved bytes. SIZE_MAX lifts the cap.
+ * It does not start the device's context. */
 TESSALLOC_API tessalloc_status tessalloc_set_limit(tessalloc_allocator* allocator, int device,
                                                    size_t bytes);
 

@@ -31,9 +31,10 @@ T& required(T* pointer, const char* name) {
 }
 
 // The caller's struct may be older and shorter than ours, or newer and longer.
-inline void copy_stats(const tessalloc_stats& stats, tessalloc_stats& out, size_t out_size) {
+template <class T>
+void copy_out(const T& ours, T& out, size_t out_size) {
   std::memset(&out, 0, out_size);
-  std::memcpy(&out, &stats, std::min(out_size, sizeof stats));
+  std::memcpy(&out, &ours, std::min(out_size, sizeof ours));
 }
 
 }  // namespace tessalloc

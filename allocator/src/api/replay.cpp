@@ -4,7 +4,7 @@
 #include <unordered_map>
 
 #include "api/boundary.h"
-#include "device_allocator.h"
+#include "device/requests.h"
 #include "driver/model_driver.h"
 
 namespace tessalloc {
@@ -13,23 +13,23 @@ namespace {
 class Replay {
  public:
   Replay(const Settings& settings, size_t capacity, size_t pending_steps)
-      : driver_(capacity, pending_steps), allocator_(0, driver_, settings) {}
+      : driver_(capacity, pending_steps), device_(0, driver_, settings) {}
 
-  tessalloc_stats stats() { return allocator_.stats(); }
+  tessalloc_stats stats() { return device_.ledger.stats(); }
 
   void play(const tessalloc_event& event) {
     switch (event.kind) {
       case TESSALLOC_EVENT_ALLOCATE:
         if (live_.count(event.block)) reject(event, "is allocated twice");
-        live_[event.block] = event.bytes ? allocator_.allocate(event.bytes, stream_of(event)) : 0;
+        live_[event.block] = event.bytes ? allocate(device_, event.bytes, stream_of(event)) : 0;
         driver_.submit();
         break;
       case TESSALLOC_EVENT_FREE:
-        allocator_.free(address_of(event));
+        deallocate(device_, address_of(event));
         live_.erase(event.block);
         break;
       case TESSALLOC_EVENT_RECORD_STREAM:
-        allocator_.record_stream(address_of(event), driver_, stream_of(event));
+        record_stream(device_, address_of(event), driver_, stream_of(event));
         break;
       case TESSALLOC_EVENT_STEP:
         driver_.end_step();
@@ -59,7 +59,7 @@ class Replay {
   }
 
   ModelDriver driver_;
-  DeviceAllocator allocator_;
+  Device device_;
   std::unordered_map<uint64_t, Address> live_;
   std::unordered_map<uint64_t, uint64_t> streams_;
 };
@@ -80,9 +80,9 @@ tessalloc_status tessalloc_replay(const tessalloc_event* events, size_t count, c
     try {
       for (; next < count; ++next) replay.play(events[next]);
     } catch (...) {
-      tessalloc::copy_stats(replay.stats(), out, stats_size);
+      tessalloc::copy_out(replay.stats(), out, stats_size);
       throw;
     }
-    tessalloc::copy_stats(replay.stats(), out, stats_size);
+    tessalloc::copy_out(replay.stats(), out, stats_size);
   });
 }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <vector>
 
 #include "blocks/block.h"
 #include "streams/stream.h"
@@ -15,6 +16,8 @@ struct Request {
   size_t limit;          // reserved bytes may not grow beyond this
   size_t allowance = 0;  // and up to this, growing is better than remapping
   bool urgent = false;   // may take what other streams are still using, behind a wait on the device
+  size_t keep_free = 0;  // of the device, for others
+  bool may_unmap = true;
 
   bool can_use(const Mark& mark) const {
     return mark.stream == &stream || mark.finished() || (urgent && mark.awaitable());
@@ -37,11 +40,19 @@ class Backing {
   // The one call made inside the lock. See Note [Loans].
   virtual void repay_loans() = 0;
 
-  // Gives back the idle memory whose marks have finished.
-  virtual void release_idle() = 0;
+  // Gives back idle memory whose marks have finished: at least `bytes`, if there is that much.
+  virtual void release_idle(size_t bytes) = 0;
 
   virtual size_t largest_available(size_t limit) = 0;
+
+  // Opens what is mapped now. DeviceState::accessors says who may use later mappings.
   virtual void allow_peer(int peer) = 0;
+
+  // The handles under some taken addresses of a mapped segment.
+  virtual std::vector<Extent> extents(const Segment& segment, Address begin, Address end) = 0;
+
+  // Held from the device, but at no usable address.
+  virtual size_t spare_bytes() = 0;
 };
 
 }  // namespace tessalloc

@@ -8,6 +8,7 @@
 
 #include <array>
 #include <mutex>
+#include <vector>
 
 #include "blocks/heap.h"
 #include "driver/driver.h"
@@ -31,7 +32,7 @@ struct Tallies {
 // What a device's allocator shares with its backing.
 struct DeviceState {
   DeviceState(int index, Driver& device_driver)
-      : device(index), driver(device_driver), traits(driver.traits()) {}
+      : device(index), driver(device_driver), traits(driver.traits()), journal(index) {}
 
   // The functions below take the lock themselves.
 
@@ -46,28 +47,52 @@ struct DeviceState {
     tally(&Tallies::driver_calls);
   }
 
-  void add_reserved(Pool pool, size_t bytes) {
+  void add_reserved(Pool pool, size_t bytes, Gauge* private_share = nullptr) {
     const std::lock_guard guard(lock);
+    if (private_share) private_share->add(pool, bytes);
     reserved_handles.add(pool, 1);
     reserved_bytes.add(pool, bytes);
   }
 
-  void remove_reserved(Pool pool, size_t bytes) {
+  void remove_reserved(Pool pool, size_t bytes, Gauge* private_share = nullptr) {
     const std::lock_guard guard(lock);
+    if (private_share) private_share->remove(pool, bytes);
     reserved_handles.remove(pool, 1);
     reserved_bytes.remove(pool, bytes);
   }
 
-  // Makes every mark so far finished, blocking the host only if some are not. True if it did.
-  bool finish_all_marks(Stream* caller) {
-    {
-      const std::lock_guard guard(lock);
-      streams.refresh(caller, true);
-      if (streams.all_finished()) return false;
-      ++tallies.host_waits;
-      ++tallies.device_syncs;
-    }
-    streams.synchronize(lock);
+  size_t reserved() {
+    const std::lock_guard guard(lock);
+    return reserved_bytes.current();
+  }
+
+  // What may still be taken from the device.
+  size_t room(size_t limit, size_t keep_free) {
+    return std::min(saturating_sub(limit, reserved()),
+                    saturating_sub(driver.available_bytes(), keep_free));
+  }
+
+  // Nothing is unmapped or freed then. A capture that nobody announced is seen on `caller` only.
+  bool in_capture(const Stream* caller) {
+    if (driver.captures > 0) return streams.any_capturing(lock, driver, caller);
+    return caller && driver.stream_capturing(caller->handle());
+  }
+
+  // Makes every mark so far finished, blocking the host only if some are not, or if `drain`.
+  // While a capture may be under way, it reaches only the marks that a fence can cover.
+  // True if this device was drained.
+  bool finish_all_marks(Stream* caller, bool drain = false) {
+    std::unique_lock guard(lock);
+    streams.refresh(caller, true);
+    if (streams.all_finished() && !drain) return false;
+    ++tallies.host_waits;
+    const uint64_t number = ++drains_begun;
+    guard.unlock();
+    const auto drained = streams.synchronize(lock, caller, drain ? &driver : nullptr);
+    guard.lock();
+    if (!drained.empty()) ++tallies.device_syncs;
+    if (!drained.count(&driver)) return false;
+    drains_done = std::max(drains_done, number);
     return true;
   }
 
@@ -77,10 +102,20 @@ struct DeviceState {
 
   SpinLock lock;
   StreamSet streams;
-  std::array<Heap, kHeaps> heaps = {Heap(kSmallHeap), Heap(kLargeHeap), Heap(kLoanHeap)};
+  Journal journal;
+  std::array<Heap, kHeaps> heaps = {Heap(kSmallHeap, journal), Heap(kLargeHeap, journal),
+                                    Heap(kLoanHeap, journal)};
   Gauge reserved_handles;
   Gauge reserved_bytes;
   Tallies tallies;
+
+  // A drain is a wait for the whole device, which covers graphs and streams that we never saw.
+  uint64_t drains_begun = 0;
+  uint64_t drains_done = 0;
+
+  // Guarded by the growth mutex.
+  std::vector<int> accessors = {device};
+  bool stationary = false;  // see tessalloc_stop_remapping
 };
 
 }  // namespace tessalloc

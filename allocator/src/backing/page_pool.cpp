@@ -88,10 +88,12 @@ void PagePool::map(const std::vector<Mapping>& mappings, const Stream* caller) {
       ++mappings_;
       mapped.push_back(place);
     }
-    grant_access(mapped, accessors_, caller);
+    grant_access(mapped, state_.accessors, caller);
   } catch (...) {
     // Whatever cannot be unmapped now stays on the books as an inaccessible alias.
-    succeeds([&] { unmap(mapped, caller); });
+    succeeds([&] {
+      if (!state_.in_capture(caller)) unmap(mapped, caller);
+    });
     throw;
   }
   for (const Place& place : mapped) slot(place).accessible = true;
@@ -123,11 +125,9 @@ void PagePool::unmap_finished(std::vector<Place> aliases, const Stream* caller) 
 }
 
 void PagePool::allow_peer(int peer) {
-  if (std::find(accessors_.begin(), accessors_.end(), peer) != accessors_.end()) return;
   // Aliases too, since a page can move back to one without a driver call.
   grant_access(places_where([](Place, const Slot& slot) { return slot.accessible; }), {peer},
                nullptr);
-  accessors_.push_back(peer);
 }
 
 void PagePool::grant_access(std::vector<Place> places, const std::vector<int>& devices,

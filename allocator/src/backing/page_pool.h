@@ -58,8 +58,7 @@ class PagePool {
     Page* page;
   };
 
-  PagePool(DeviceState& state, size_t page_size)
-      : state_(state), page_size_(page_size), accessors_{state.device} {}
+  PagePool(DeviceState& state, size_t page_size) : state_(state), page_size_(page_size) {}
   ~PagePool();
   PagePool(const PagePool&) = delete;
   PagePool& operator=(const PagePool&) = delete;
@@ -68,6 +67,7 @@ class PagePool {
   size_t reserved_bytes() const { return pages_.size() * page_size_; }
   std::list<Page>& pages() { return pages_; }
   size_t page_count() const { return pages_.size(); }
+  size_t spare_count() const { return pages_.size() - homes_; }
   size_t alias_count() const { return mappings_ - homes_; }
 
   // Up to the highest that was ever mapped; the rest are empty.
@@ -108,7 +108,6 @@ class PagePool {
 
   DeviceState& state_;
   size_t page_size_;
-  std::vector<int> accessors_;
   std::list<Page> pages_;
   std::unordered_map<const Segment*, std::vector<Slot>> slots_;
   size_t mappings_ = 0;

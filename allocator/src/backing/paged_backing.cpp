@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "backing/loans.h"
+#include "backing/segments.h"
 #include "support/error.h"
 
 namespace tessalloc {
@@ -30,6 +31,7 @@ PagedBacking::~PagedBacking() {
   pages_.reset();
   for (Heap& heap : state_.heaps) {
     for (const Segment& segment : heap.segments()) {
+      if (segment.kind != Segment::kMapped) continue;
       succeeds([&] { state_.driver.free_addresses(segment.base, segment.size); });
     }
   }
@@ -37,11 +39,11 @@ PagedBacking::~PagedBacking() {
 
 Block* PagedBacking::supply(const Request& request) {
   pages_for(request.limit);
-  bound_aliases(request.stream);
+  if (request.may_unmap) bound_aliases(request.stream);
   try {
     return find_and_back(request);
   } catch (const Error& error) {
-    if (error.status() != TESSALLOC_OUT_OF_MEMORY) throw;
+    if (error.status() != TESSALLOC_OUT_OF_MEMORY || !request.may_unmap) throw;
   }
   // Mapping takes device memory too, for page tables. Make room, and grow only if there is no
   // choice.
@@ -55,7 +57,8 @@ PagedBacking::Choice PagedBacking::choose(const Request& request, const Survey& 
                                           size_t affordable) {
   PagePool& pages = *pages_;
   const auto find = [&](HeapId heap, Donors donors, size_t most_new_pages) {
-    return find_window(request.size, heap, donors, most_new_pages, survey, pages);
+    return find_window(request.size, heap, donors, most_new_pages, request.may_unmap, survey,
+                       pages);
   };
   const size_t whole_pages = round_up(request.size, pages.page_size()) / pages.page_size();
   const size_t unavoidable = saturating_sub(whole_pages, survey.idle.size());
@@ -103,7 +106,7 @@ Block* PagedBacking::find_and_back(const Request& request) {
 
     lock.unlock();
     if (affordable == kUnlimited) {
-      affordable = affordable_pages(request.limit);
+      affordable = state_.room(request.limit, request.keep_free) / pages.page_size();
       if (!window || affordable < window->new_pages) continue;
     }
     if (!window) {
@@ -160,15 +163,20 @@ void PagedBacking::abandon_request() {
 
 void PagedBacking::repay_loans() { return_lent_pages(state_, *pages_); }
 
-void PagedBacking::release_idle() {
+void PagedBacking::release_idle(size_t bytes) {
   if (!pages_) return;
+  if (bytes < pages_->reserved_bytes()) {
+    release_finished_pages(round_up(bytes, pages_->page_size()) / pages_->page_size(), nullptr);
+    return;
+  }
   release_finished_pages(kUnlimited, nullptr);
+  pages_->unmap_finished(pages_->aliases(), nullptr);
   free_unused_segments();
 }
 
 size_t PagedBacking::largest_available(size_t limit) {
   PagePool& pages = pages_for(limit);
-  const size_t affordable = affordable_pages(limit);
+  const size_t affordable = state_.room(limit, 0) / pages.page_size();
   const std::lock_guard lock(state_.lock);
   const Survey survey(
       state_, pages, [](const Mark&) { return true; }, kLargestSmallBlock, nullptr);
@@ -182,11 +190,21 @@ size_t PagedBacking::largest_available(size_t limit) {
 }
 
 void PagedBacking::allow_peer(int peer) {
-  if (pages_) {
-    pages_->allow_peer(peer);
-  } else {
-    early_peers_.push_back(peer);
+  if (pages_) pages_->allow_peer(peer);
+}
+
+std::vector<Extent> PagedBacking::extents(const Segment& segment, Address begin, Address end) {
+  const size_t page_size = pages_->page_size();
+  std::vector<Extent> found;
+  for (Place place{&segment, (begin - segment.base) / page_size}; pages_->address(place) < end;
+       ++place.index) {
+    found.push_back({pages_->address(place), page_size, pages_->slot(place).page->handle});
   }
+  return found;
+}
+
+size_t PagedBacking::spare_bytes() {
+  return pages_ ? pages_->spare_count() * pages_->page_size() : 0;
 }
 
 size_t PagedBacking::choose_page_size(size_t limit) const {
@@ -197,37 +215,17 @@ size_t PagedBacking::choose_page_size(size_t limit) const {
 }
 
 PagePool& PagedBacking::pages_for(size_t limit) {
-  if (!pages_) {
-    pages_.emplace(state_, choose_page_size(limit));
-    for (const int peer : early_peers_) pages_->allow_peer(peer);
-  }
+  if (!pages_) pages_.emplace(state_, choose_page_size(limit));
   return *pages_;
-}
-
-size_t PagedBacking::affordable_pages(size_t limit) {
-  const size_t permitted = saturating_sub(limit, pages_->reserved_bytes());
-  return std::min(permitted, state_.driver.available_bytes()) / pages_->page_size();
 }
 
 void PagedBacking::add_segment(HeapId heap, size_t request_size) {
   // Large enough that nearly every job stays in one segment for each heap.
   const size_t total = state_.traits.total_bytes;
   const std::array<size_t, kHeaps> ample = {total / 8, 2 * total, kAliasesPerPage * total};
-  size_t size = round_up(std::max(ample[heap], request_size), pages_->page_size());
-  const size_t least = round_up(request_size, pages_->page_size());
-  Address base = 0;
-  while (!base) {
-    try {
-      state_.tally(&Tallies::driver_calls);
-      base = state_.driver.reserve_addresses(size);
-    } catch (const Error& error) {
-      // Addresses run short under `ulimit -v` and on some embedded devices.
-      if (error.status() != TESSALLOC_OUT_OF_MEMORY || size == least) throw;
-      size = std::max(least, round_down(size / 4, pages_->page_size()));
-    }
-  }
+  const Segment segment = reserve_segment(state_, request_size, ample[heap], pages_->page_size());
   const std::lock_guard lock(state_.lock);
-  state_.heaps[heap].add_segment(base, size);
+  state_.heaps[heap].add_segment(segment);
 }
 
 void PagedBacking::free_unused_segments() {
@@ -264,10 +262,15 @@ void PagedBacking::release_finished_pages(size_t most, const Stream* caller) {
   {
     const std::lock_guard lock(state_.lock);
     Survey survey(state_, pages, is_finished, 0, nullptr);
-    survey.idle.resize(std::min(survey.idle.size(), survey.spares + most));
+    std::sort(survey.idle.begin(), survey.idle.end(), better_donor);
+    survey.idle.resize(std::min(survey.idle.size(), most));
     evict(state_, pages, survey.idle, Mark{});
   }
-  pages.unmap_finished(pages.aliases(), caller);
+  // Pages that stay keep their aliases.
+  std::vector<Place> aliases = pages.aliases();
+  const auto stays = [&](Place place) { return pages.slot(place).page->home.has_value(); };
+  aliases.erase(std::remove_if(aliases.begin(), aliases.end(), stays), aliases.end());
+  pages.unmap_finished(aliases, caller);
   pages.release_unmapped();
 }
 

@@ -22,14 +22,15 @@ class PagedBacking final : public Backing {
   Block* supply(const Request& request) override;
   void abandon_request() override;
   void repay_loans() override;
-  void release_idle() override;
+  void release_idle(size_t bytes) override;
   size_t largest_available(size_t limit) override;
   void allow_peer(int peer) override;
+  std::vector<Extent> extents(const Segment& segment, Address begin, Address end) override;
+  size_t spare_bytes() override;
 
  private:
   size_t choose_page_size(size_t limit) const;
   PagePool& pages_for(size_t limit);
-  size_t affordable_pages(size_t limit);
 
   // A window, or the heap that lacks the addresses for one, or neither.
   struct Choice {
@@ -50,7 +51,6 @@ class PagedBacking final : public Backing {
   DeviceState& state_;
   Settings settings_;
   std::optional<PagePool> pages_;  // made at the first request, when the limit is known
-  std::vector<int> early_peers_;
 };
 
 }  // namespace tessalloc

@@ -3,20 +3,15 @@
 #include <algorithm>
 #include <optional>
 
+#include "backing/segments.h"
 #include "support/error.h"
 
 namespace tessalloc {
-namespace {
-
-constexpr size_t kUnit = 2 * kMiB;
-// Lets mid-sized blocks share a segment, so that rounding wastes little.
-constexpr size_t kSharedSegment = 20 * kMiB;
-
-}  // namespace
 
 PlainBacking::~PlainBacking() {
   for (Heap& heap : state_.heaps) {
     for (const Segment& segment : heap.segments()) {
+      if (segment.kind != Segment::kPlain) continue;
       succeeds([&] { state_.driver.free_plain(segment.base); });
     }
   }
@@ -24,23 +19,26 @@ PlainBacking::~PlainBacking() {
 
 Block* PlainBacking::supply(const Request& request) {
   if (Block* block = reuse(request)) return block;
-  if (request.pool == kLargePool && request.size <= kSharedSegment / 2) {
-    if (Block* block = add_segment(request, kSharedSegment)) return block;
-  }
+  std::vector<size_t> sizes = plain_segment_sizes(request.size);
   do {
-    if (Block* block = add_segment(request, round_up(request.size, kUnit))) return block;
-  } while (request.urgent && release_largest_idle_segment(&request.stream));
+    for (const size_t size : sizes) {
+      if (Block* block = add_segment(request, size)) return block;
+    }
+    sizes = {sizes.back()};
+  } while (request.urgent && request.may_unmap && release_largest_idle_segment(&request.stream));
   return nullptr;
 }
 
-void PlainBacking::release_idle() {
-  while (release_largest_idle_segment(nullptr)) {
+void PlainBacking::release_idle(size_t bytes) {
+  while (bytes > 0) {
+    const size_t released = release_largest_idle_segment(nullptr);
+    if (released == 0) return;
+    bytes = saturating_sub(bytes, released);
   }
 }
 
 size_t PlainBacking::largest_available(size_t limit) {
-  size_t largest =
-      round_down(std::min(permitted_growth(limit), state_.driver.available_bytes()), kUnit);
+  size_t largest = round_down(state_.room(limit, 0), plain_segment_sizes(1).back());
   const std::lock_guard lock(state_.lock);
   for (const Span& span : state_.heaps[kLargeHeap].spans([](const Mark&) { return true; }, 0)) {
     largest = std::max(largest, span.size());
@@ -65,51 +63,32 @@ Block* PlainBacking::reuse(const Request& request) {
 }
 
 Block* PlainBacking::add_segment(const Request& request, size_t size) {
-  if (size > permitted_growth(request.limit)) return nullptr;
+  if (size > state_.room(request.limit, request.keep_free)) return nullptr;
   state_.tally(&Tallies::driver_calls);
   const auto base = state_.driver.allocate_plain(size);
   if (!base) return nullptr;
   state_.add_reserved(request.pool, size);
-  const std::lock_guard lock(state_.lock);
-  Heap& heap = state_.heaps[own_heap(request.pool)];
-  const Span whole{heap.add_segment(*base, size).first, *base, *base + size};
-  return heap.fill(heap.claim(whole), request.size, request.stream.mark());
+  return add_backed_segment(state_, state_.heaps[own_heap(request.pool)],
+                            {*base, size, Segment::kPlain}, request.size, request.stream);
 }
 
-bool PlainBacking::release_largest_idle_segment(const Stream* caller) {
+size_t PlainBacking::release_largest_idle_segment(const Stream* caller) {
   std::unique_lock lock(state_.lock);
   std::optional<Span> largest;
   for (const Heap& heap : state_.heaps) {
-    for (const Span& span : heap.spans([](const Mark& mark) { return mark.finished(); }, 0)) {
-      if (span.size() < span.segment().size) continue;
+    for (const Span& span : idle_backed_segments(heap)) {
       if (!largest || span.size() > largest->size()) largest = span;
     }
   }
-  if (!largest) return false;
-  const Segment& segment = largest->segment();
-  Heap& heap = state_.heaps[segment.heap];
-  const Claim claim = heap.claim(*largest);
-
-  lock.unlock();
-  try {
+  if (!largest) return 0;
+  const Segment segment = largest->segment();
+  remove_backed_segment(lock, *largest, [&] {
     state_.tally_blocking_call(caller);
     state_.driver.free_plain(segment.base);
-  } catch (...) {
-    lock.lock();
-    heap.restore(claim);
-    throw;
-  }
-  state_.remove_reserved(pool_of(segment.heap), segment.size);
-  lock.lock();
+    state_.remove_reserved(pool_of(segment.heap), segment.size);
+  });
   state_.tallies.unmapped_bytes += segment.size;
-  heap.vacate(claim);
-  heap.remove_segment(segment);
-  return true;
-}
-
-size_t PlainBacking::permitted_growth(size_t limit) {
-  const std::lock_guard lock(state_.lock);
-  return saturating_sub(limit, state_.reserved_bytes.current());
+  return segment.size;
 }
 
 }  // namespace tessalloc

@@ -17,15 +17,16 @@ class PlainBacking final : public Backing {
   Block* supply(const Request& request) override;
   void abandon_request() override {}  // a segment is only taken when it serves the request
   void repay_loans() override {}      // it makes none
-  void release_idle() override;
+  void release_idle(size_t bytes) override;
   size_t largest_available(size_t limit) override;
   void allow_peer(int /*peer*/) override {}  // cuCtxEnablePeerAccess covers plain memory
+  std::vector<Extent> extents(const Segment&, Address, Address) override { return {}; }
+  size_t spare_bytes() override { return 0; }
 
  private:
   Block* reuse(const Request& request);
   Block* add_segment(const Request& request, size_t size);
-  bool release_largest_idle_segment(const Stream* caller);
-  size_t permitted_growth(size_t limit);
+  size_t release_largest_idle_segment(const Stream* caller);
 
   DeviceState& state_;
 };

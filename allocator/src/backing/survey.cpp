@@ -1,6 +1,7 @@
 #include "backing/survey.h"
 
 #include <algorithm>
+#include <tuple>
 
 namespace tessalloc {
 namespace {
@@ -49,6 +50,15 @@ Survey::Survey(DeviceState& state, PagePool& pool, const Heap::Usable& usable, s
     for (const Span& span : spans[heap.id()]) add_idle_pages(span, pool, caller, idle);
   }
   for (const IdlePage& entry : idle) entry.page->idle = true;
+}
+
+bool better_donor(const IdlePage& a, const IdlePage& b) {
+  const auto rank = [](const IdlePage& idle) {
+    const Address run = idle.first ? idle.first->address : 0;
+    const size_t index = idle.first ? idle.page->home->index : 0;
+    return std::tuple(idle.pending, idle.run_pages, ~run, ~index, idle.page->handle);
+  };
+  return rank(a) < rank(b);
 }
 
 Span home_span(const PagePool& pool, const IdlePage& idle) {

@@ -15,6 +15,10 @@ struct IdlePage {
   bool pending;      // taking it means waiting for another stream
 };
 
+// Spare pages first, then those of the shortest runs, which serve the fewest requests where they
+// are. A run is eaten from its top, so that the rest of it stays in one piece.
+bool better_donor(const IdlePage& a, const IdlePage& b);
+
 // What is there to build with: the unused spans of the heaps, and the pages that hold nothing.
 // It is valid while the device's lock is held and no block merges.
 struct Survey {

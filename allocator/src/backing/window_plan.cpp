@@ -1,23 +1,8 @@
 #include "backing/window_plan.h"
 
 #include <algorithm>
-#include <tuple>
 
 namespace tessalloc {
-namespace {
-
-// Spare pages first, then those of the shortest runs, which serve the fewest requests where they
-// are. A run is eaten from its top, so that the rest of it stays in one piece.
-bool better_donor(const IdlePage& a, const IdlePage& b) {
-  const auto rank = [](const IdlePage& idle) {
-    const Address run = idle.first ? idle.first->address : 0;
-    const size_t index = idle.first ? idle.page->home->index : 0;
-    return std::tuple(idle.pending, idle.run_pages, ~run, ~index, idle.page->handle);
-  };
-  return rank(a) < rank(b);
-}
-
-}  // namespace
 
 WindowPlan::WindowPlan(const Window& window, const Survey& survey, PagePool& pool) {
   const Segment& segment = window.span.segment();

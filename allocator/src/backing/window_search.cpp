@@ -91,7 +91,7 @@ class SlidingWindow {
 }  // namespace
 
 std::optional<Window> find_window(size_t size, HeapId heap, Donors donors, size_t most_new_pages,
-                                  const Survey& survey, PagePool& pool) {
+                                  bool may_unmap, const Survey& survey, PagePool& pool) {
   std::optional<Window> best;
   std::tuple<size_t, size_t, Address> best_rank;
   for (const Span& span : survey.spans[heap]) {
@@ -106,6 +106,7 @@ std::optional<Window> find_window(size_t size, HeapId heap, Donors donors, size_
                                    ? saturating_sub(slots.holes(), survey.spares)
                                    : saturating_sub(slots.pins(), survey.idle.size());
       if (!slots.possible() || new_pages > most_new_pages) continue;
+      if (!may_unmap && slots.unmaps() > 0) continue;
 
       const size_t cost =
           slots.maps() + slots.pins() + (begin == span.begin ? 0 : 1) + kUnmapCost * slots.unmaps();

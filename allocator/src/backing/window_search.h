@@ -28,6 +28,6 @@ struct Window {
 
 // The cheapest window for `size` bytes, counting driver calls and pages taken up.
 std::optional<Window> find_window(size_t size, HeapId heap, Donors donors, size_t most_new_pages,
-                                  const Survey& survey, PagePool& pool);
+                                  bool may_unmap, const Survey& survey, PagePool& pool);
 
 }  // namespace tessalloc

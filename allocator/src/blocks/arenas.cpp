@@ -19,6 +19,19 @@ Block* Arenas::take_from_new_slab(Block* memory, size_t size) {
   return take_cell(slab);
 }
 
+Block* Arenas::take_at(Address address, size_t size, Stream& stream) {
+  if (size > kLargestCell) return nullptr;
+  for (Slab* slab = arena_of(stream, size).front(); slab; slab = slab->next) {
+    Block** link = &slab->free_cells;
+    while (*link && (*link)->address != address) link = &(*link)->next;
+    if (!*link) continue;
+    Block* cell = std::exchange(*link, (*link)->next);
+    cell->next = std::exchange(slab->free_cells, cell);
+    return take_cell(slab);
+  }
+  return nullptr;
+}
+
 bool Arenas::dissolve_empty_slabs() {
   bool any = false;
   for (const auto& classes : streams_) {

@@ -55,6 +55,9 @@ class Arenas {
     if (--slab->live_cells == 0 && (slab->prev || slab->next)) dissolve(slab);
   }
 
+  // A slab's free cell of just this address and size, or null. Takes linear time.
+  Block* take_at(Address address, size_t size, Stream& stream);
+
   // True if there were any.
   bool dissolve_empty_slabs();
 

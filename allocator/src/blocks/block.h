@@ -6,6 +6,7 @@
 #include "streams/stream.h"
 #include "support/gauge.h"
 #include "support/units.h"
+#include "tessalloc/pools.h"
 
 namespace tessalloc {
 
@@ -18,12 +19,28 @@ constexpr Pool pool_for(size_t size) {
   return size <= kLargestSmallBlock ? kSmallPool : kLargePool;
 }
 
-// A pool's own heap has the pool's number. For the third, see Note [Loans].
-enum HeapId : uint8_t { kSmallHeap = kSmallPool, kLargeHeap = kLargePool, kLoanHeap, kHeaps };
+// A pool's own heap has the pool's number. For the third, see Note [Loans]. Each private pool
+// has two more.
+enum HeapId : uint8_t {
+  kSmallHeap = kSmallPool,
+  kLargeHeap = kLargePool,
+  kLoanHeap,
+  kHeaps,
+  kPrivateSmallHeap = kHeaps,
+  kPrivateLargeHeap,
+};
 
 constexpr HeapId own_heap(Pool pool) { return static_cast<HeapId>(pool); }
-constexpr Pool pool_of(HeapId heap) { return heap == kSmallHeap ? kSmallPool : kLargePool; }
+constexpr Pool pool_of(HeapId heap) {
+  return heap == kSmallHeap || heap == kPrivateSmallHeap ? kSmallPool : kLargePool;
+}
 
+constexpr tessalloc_pool kNoPool = {0, 0};
+constexpr bool same(tessalloc_pool a, tessalloc_pool b) {
+  return a.first == b.first && a.second == b.second;
+}
+
+class Heap;
 struct Segment;
 struct Slab;
 struct StreamUse;
@@ -33,7 +50,8 @@ struct Block {
   enum State : uint8_t {
     kTaken,  // live, a slab, or being backed
     kFree,
-    kHole,  // addresses without usable pages; starts and ends on a page boundary
+    kHole,    // addresses without usable pages; starts and ends on a page boundary
+    kClosed,  // borrowed by a private pool, or a hole that is never to be backed
   };
 
   Address end() const { return address + size; }
@@ -51,14 +69,26 @@ struct Block {
   StreamUse* uses = nullptr;  // from record_stream
   uint16_t bin = 0;
   State state = kTaken;
+  bool exported = false;
 };
 
 // A contiguous range of addresses, tiled by blocks.
 struct Segment {
+  enum Kind : uint8_t { kMapped, kPlain, kBorrowed };
+
+  Address end() const { return base + size; }
+
   Address base = 0;
   size_t size = 0;
+  Kind kind = kMapped;
+  Stream* stream = nullptr;  // in a private pool, the only one that uses it
+  Block* loan = nullptr;     // the block that a borrowed one is
+
+  // Set by the heap.
   HeapId heap = kLargeHeap;
+  Heap* owner = nullptr;
   Block* first = nullptr;
+  int64_t serial = 0;
 };
 
 }  // namespace tessalloc

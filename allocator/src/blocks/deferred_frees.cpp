@@ -9,6 +9,8 @@ namespace {
 bool can_wait_for(const Block& block, const Stream& waiter) {
   // A cell goes back to its slab, which cannot change streams.
   if (block.slab && block.mark.stream != &waiter) return false;
+  // A graph may be replayed on any stream, where a wait queued now means nothing.
+  if (!block.slab && block.segment->heap >= kHeaps) return false;
   const auto reachable = [&](Mark mark) { return mark.stream == &waiter || mark.awaitable(); };
   for (const StreamUse* use = block.uses; use; use = use->next) {
     if (!reachable(use->mark)) return false;
@@ -28,8 +30,14 @@ void DeferredFrees::record_use(Block* block, Stream& stream) {
   block->uses = use;
 }
 
-void DeferredFrees::defer(Block* block) {
-  enqueue(block);
+bool DeferredFrees::used_in_capture(const Block& block) {
+  for (const StreamUse* use = block.uses; use; use = use->next) {
+    if (use->mark.stream->capturing()) return true;
+  }
+  return block.mark.stream->persistent() && block.mark.stream->capturing();
+}
+
+void DeferredFrees::mark_uses(Block* block) {
   for (StreamUse* use = block->uses; use; use = use->next) {
     use->mark = use->mark.stream->mark();
     use->mark.stream->fence();

@@ -20,10 +20,23 @@ class DeferredFrees {
  public:
   bool empty() const { return queues_.empty(); }
 
+  template <class Visit>
+  void for_each(Visit&& visit) const {
+    for (const Queue& queue : queues_) {
+      for (const Block* block = queue.oldest; block; block = block->next) visit(*block);
+    }
+  }
+
   void record_use(Block* block, Stream& stream);
 
-  // Takes a freed block that has uses.
-  void defer(Block* block);
+  // Whether the owner of a block being freed, or one of its other users, is capturing.
+  static bool used_in_capture(const Block& block);
+
+  // Notes how far the other users of a block have got, as it is freed.
+  static void mark_uses(Block* block);
+
+  // Takes a freed block whose uses have been marked.
+  void enqueue(Block* block);
 
   // A block whose uses have all finished, or null.
   Block* pop_finished();
@@ -39,7 +52,6 @@ class DeferredFrees {
     Block* newest = nullptr;
   };
 
-  void enqueue(Block* block);
   Block* unlink(Queue& queue, Block* before);
   void drop_first_use(Block* block);
 

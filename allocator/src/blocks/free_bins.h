@@ -37,6 +37,8 @@ class FreeBins {
     insert(block);
   }
 
+  bool empty() const { return rows_ == 0; }
+
   Block* find(size_t size) const {
     const size_t bin = bin_for(size);
     // The request's own bin holds the exact fits that training loops leave, among smaller blocks.

@@ -2,12 +2,16 @@
 
 namespace tessalloc {
 
-Segment& Heap::add_segment(Address base, size_t size) {
+Segment& Heap::add_segment(const Segment& wanted) {
   Block* hole = blocks_.take();
-  Segment& segment = segments_.emplace_back(Segment{base, size, id_, hole});
+  Segment& segment = segments_.emplace_back(wanted);
+  segment.heap = id_;
+  segment.owner = this;
+  segment.first = hole;
+  segment.serial = journal_.next_serial();
   *hole = {};
-  hole->address = base;
-  hole->size = size;
+  hole->address = segment.base;
+  hole->size = segment.size;
   hole->segment = &segment;
   make_hole(hole);
   return segment;
@@ -54,6 +58,31 @@ void Heap::adopt_finished(Stream& stream) {
   }
 }
 
+void Heap::drop_empty_bins() {
+  for (auto& bins : bins_) {
+    if (bins && bins->empty()) bins.reset();
+  }
+}
+
+std::optional<Span> Heap::free_span(Address begin, Address end) const {
+  for (const Segment& segment : segments_) {
+    if (begin < segment.base || end > segment.end()) continue;
+    Span span{segment.first, begin, end};
+    while (span.first->end() <= begin) span.first = span.first->above;
+    bool all_free = true;
+    span.for_each_block([&](const Block& block) { all_free &= block.state == Block::kFree; });
+    if (all_free) return span;
+  }
+  return std::nullopt;
+}
+
+void Heap::close_holes() {
+  while (Block* hole = holes_.front()) {
+    holes_.remove(hole);
+    hole->state = Block::kClosed;
+  }
+}
+
 Block* Heap::hole_at(Address address) const {
   Block* hole = holes_.front();
   while (address < hole->address || address >= hole->end()) hole = hole->next;
@@ -78,16 +107,31 @@ Claim Heap::claim(const Span& span) {
 }
 
 Block* Heap::fill(const Claim& claim, size_t size, Mark mark) {
+  for (const auto& [piece, was_hole] : claim.pieces) {
+    if (!was_hole || piece->segment->kind != Segment::kMapped) continue;
+    report(TESSALLOC_SEGMENT_MAPPED, *piece->segment, piece->address, piece->size);
+  }
   Block* block = fuse(claim);
   block->mark = mark;
   if (block->size > size) give(split(block, block->address + size));
   return block;
 }
 
-void Heap::vacate(const Claim& claim) { make_hole(fuse(claim)); }
+void Heap::vacate(const Claim& claim) {
+  Block* block = fuse(claim);
+  if (block->segment->kind == Segment::kMapped) {
+    report(TESSALLOC_SEGMENT_UNMAPPED, *block->segment, block->address, block->size);
+  }
+  make_hole(block);
+}
 
 void Heap::restore(const Claim& claim) {
   for (const auto& [block, was_hole] : claim.pieces) was_hole ? make_hole(block) : give(block);
+}
+
+void Heap::report(tessalloc_action action, const Segment& segment, Address begin,
+                  size_t size) const {
+  if (journal_.observed()) journal_.report(action, begin, size, segment.stream, pool_);
 }
 
 void Heap::add_bins(const Stream& stream) {

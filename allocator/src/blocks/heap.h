@@ -8,10 +8,12 @@
 #include <functional>
 #include <list>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "blocks/block.h"
 #include "blocks/free_bins.h"
+#include "blocks/journal.h"
 #include "support/intrusive_list.h"
 #include "support/object_pool.h"
 
@@ -43,14 +45,18 @@ struct Claim {
   std::vector<Piece> pieces;
 };
 
-// Divides the its segments into blocks. It knows nothing of what backs them.
+// Divides its segments into blocks. It knows nothing of what backs them.
 class Heap {
  public:
   using Usable = std::function<bool(const Mark&)>;
 
-  explicit Heap(HeapId id) : id_(id) {}
+  Heap(HeapId id, Journal& journal, tessalloc_pool pool = kNoPool)
+      : id_(id), pool_(pool), journal_(journal) {}
+  Heap(const Heap&) = delete;
+  Heap& operator=(const Heap&) = delete;
 
   HeapId id() const { return id_; }
+  tessalloc_pool pool() const { return pool_; }
 
   // One of the stream's own free blocks, or null.
   Block* take(size_t size, Stream& stream) {
@@ -68,6 +74,12 @@ class Heap {
     Block* taken = from_top ? cut_top(block, size) : cut_bottom(block, size);
     bins.resize(block, block->size - size);
     return taken;
+  }
+
+  // As `take`, but with all of the free block.
+  Block* take_whole(size_t size, Stream& stream) {
+    const Block* block = bins_of(stream).find(size);
+    return block ? take(block->size, stream) : nullptr;
   }
 
   // Makes a taken block free for the stream of its mark.
@@ -89,10 +101,11 @@ class Heap {
   }
 
   // The new segment is one hole.
-  Segment& add_segment(Address base, size_t size);
+  Segment& add_segment(const Segment& segment);
   // The segment must be one hole.
   void remove_segment(const Segment& segment);
   std::list<Segment>& segments() { return segments_; }
+  const std::list<Segment>& segments() const { return segments_; }
 
   template <class Visit>
   void for_each_free_block(size_t smallest, Visit&& visit) const {
@@ -108,6 +121,15 @@ class Heap {
   // Hands the stream every free block that other streams have finished with.
   void adopt_finished(Stream& stream);
 
+  // Frees the bins of streams that have no free block.
+  void drop_empty_bins();
+
+  // The span of exactly these addresses, if all of them are in free blocks. Takes linear time.
+  std::optional<Span> free_span(Address begin, Address end) const;
+
+  // No hole is in any span from now on.
+  void close_holes();
+
   // The address must lie in a hole.
   Block* hole_at(Address address) const;
 
@@ -118,6 +140,9 @@ class Heap {
   void vacate(const Claim& claim);
   // Nothing came of the claim.
   void restore(const Claim& claim);
+
+  // Tells the journal of a change to some of a segment's memory.
+  void report(tessalloc_action action, const Segment& segment, Address begin, size_t size) const;
 
  private:
   static constexpr size_t kBigBlock = 32 * kMiB;
@@ -177,6 +202,8 @@ class Heap {
   void make_hole(Block* block);
 
   HeapId id_;
+  tessalloc_pool pool_;
+  Journal& journal_;
   ObjectPool<Block> blocks_;
   std::vector<std::unique_ptr<FreeBins>> bins_;  // by stream
   IntrusiveList<Block> holes_;

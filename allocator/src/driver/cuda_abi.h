@@ -14,10 +14,18 @@ using DevicePointer = unsigned long long;  // NOLINT(google-runtime-int): as in 
 constexpr Result kSuccess = 0;
 constexpr Result kOutOfMemory = 2;
 constexpr Result kNotReady = 600;
+constexpr Result kNotPermitted = 800;
+constexpr Result kNotSupported = 801;
 constexpr Result kImplicitCapture = 906;
 
 constexpr int kIntegratedAttribute = 18;
 constexpr int kVirtualMemoryAttribute = 102;
+constexpr int kFileHandleAttribute = 103;
+constexpr int kRdmaAttribute = 110;
+constexpr int kFabricHandleAttribute = 128;
+constexpr int kFileHandle = 1;
+constexpr int kFabricHandle = 8;
+constexpr int kRelaxedCapture = 2;
 constexpr int kMinimumGranularity = 0;
 constexpr int kNotCapturing = 0;
 constexpr unsigned kEventWithoutTiming = 2;
@@ -32,7 +40,9 @@ struct AllocationProperties {
   int handle_types = 0;
   Location location;
   void* win32_metadata = nullptr;
-  std::array<uint8_t, 8> flags = {};
+  uint8_t compression = 0;
+  uint8_t rdma_capable = 0;
+  std::array<uint8_t, 6> reserved = {};
 };
 
 struct Access {

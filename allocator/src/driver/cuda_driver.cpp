@@ -1,6 +1,7 @@
 #include "driver/cuda_driver.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <atomic>
 #include <string>
@@ -45,7 +46,9 @@ class Entry {
 
   // False if the call returned `tolerated`.
   bool unless(Result tolerated, Arguments... arguments) {
-    const Result result = unchecked(arguments...);
+    return accept(unchecked(arguments...), tolerated);
+  }
+  bool accept(Result result, Result tolerated) const {
     if (result != cuda::kSuccess && result != tolerated) fail(name_, result);
     return result == cuda::kSuccess;
   }
@@ -79,15 +82,19 @@ Entry<PageHandle> release("cuMemRelease");
 Entry<DevicePointer, size_t, size_t, PageHandle, uint64_t> map("cuMemMap");
 Entry<DevicePointer, size_t, const cuda::Access*, size_t> set_access("cuMemSetAccess");
 Entry<DevicePointer, size_t> unmap("cuMemUnmap");
+Entry<int*, PageHandle, int, uint64_t> export_page("cuMemExportToShareableHandle");
+Entry<PageHandle*, intptr_t, int> import_page("cuMemImportFromShareableHandle");
 Entry<DevicePointer*, size_t> allocate("cuMemAlloc_v2");
 Entry<DevicePointer> free("cuMemFree_v2");
 Entry<EventHandle*, unsigned> event_create("cuEventCreate");
 Entry<EventHandle> event_destroy("cuEventDestroy_v2");
 Entry<EventHandle, StreamHandle> event_record("cuEventRecord");
 Entry<EventHandle> event_query("cuEventQuery");
+Entry<EventHandle> event_synchronize("cuEventSynchronize");
 Entry<StreamHandle, EventHandle, unsigned> stream_wait("cuStreamWaitEvent");
 Entry<StreamHandle> stream_query("cuStreamQuery");
 Entry<StreamHandle, int*> stream_capturing("cuStreamIsCapturing");
+Entry<int*> exchange_capture_mode("cuThreadExchangeStreamCaptureMode");
 }  // namespace cu
 
 void fail(const char* call, Result result) {
@@ -97,6 +104,19 @@ void fail(const char* call, Result result) {
               std::string(call) + " failed with " + (name ? name : "an unknown error") + " (" +
                   std::to_string(result) + ")");
 }
+
+// By default, a capture anywhere in the process forbids this thread to allocate memory or query an
+// event, and is invalidated if it does. None of our calls is meant to be part of a graph.
+class OutsideCapture {
+ public:
+  OutsideCapture() { cu::exchange_capture_mode(&mode_); }
+  ~OutsideCapture() { cu::exchange_capture_mode.unchecked(&mode_); }
+  OutsideCapture(const OutsideCapture&) = delete;
+  OutsideCapture& operator=(const OutsideCapture&) = delete;
+
+ private:
+  int mode_ = cuda::kRelaxedCapture;
+};
 
 // The null stream names the current context's, and callers may have any context current, or none.
 class InContext {
@@ -116,21 +136,20 @@ class InContext {
   InContext& operator=(const InContext&) = delete;
 
  private:
+  OutsideCapture relaxed_;
   bool pushed_ = false;
 };
 
 class CudaDriver final : public Driver {
  public:
   explicit CudaDriver(int ordinal) {
-    cu::init(0);
-    int count = 0;
-    cu::device_count(&count);
-    if (ordinal >= count) {
-      throw Error(TESSALLOC_INVALID_ARGUMENT, "there is no device " + std::to_string(ordinal) +
-                                                  "; the driver shows " + std::to_string(count));
-    }
+    check_cuda_device(ordinal);
     cu::device_get(&device_, ordinal);
     page_properties_.location.id = ordinal;
+    if (has(cuda::kFileHandleAttribute)) page_properties_.handle_types = cuda::kFileHandle;
+    if (has_fabric_handles()) page_properties_.handle_types |= cuda::kFabricHandle;
+    // Under WSL, older drivers advertise RDMA and then refuse access to such pages.
+    page_properties_.rdma_capable = has(cuda::kRdmaAttribute) && access("/dev/dxg", F_OK) != 0;
     integrated_ = has(cuda::kIntegratedAttribute);
     cu::context_retain(&context_, device_);
   }
@@ -146,7 +165,10 @@ class CudaDriver final : public Driver {
     size_t available = 0;
     cu::memory_info(&available, &traits.total_bytes);
     if (has(cuda::kVirtualMemoryAttribute)) {
-      cu::granularity(&traits.granularity, &page_properties_, cuda::kMinimumGranularity);
+      cuda::AllocationProperties properties = page_properties_;
+      properties.handle_types &= ~cuda::kFabricHandle;  // which may turn out to be forbidden
+      cu::granularity(&traits.granularity, &properties, cuda::kMinimumGranularity);
+      traits.exportable = properties.handle_types != 0;
     }
     return traits;
   }
@@ -157,6 +179,12 @@ class CudaDriver final : public Driver {
     in_context(cu::memory_info, &available, &total);
     // Where the GPU shares the host's memory, the figure leaves out what the kernel can reclaim.
     return integrated_ ? total : available;
+  }
+
+  bool is_current() override {
+    Context current = nullptr;
+    cu::context_current(&current);
+    return current == context_;
   }
 
   Address reserve_addresses(size_t bytes) override {
@@ -171,10 +199,28 @@ class CudaDriver final : public Driver {
   std::optional<PageHandle> create_page(size_t bytes) override {
     const InContext scope(context_);
     PageHandle page = 0;
-    if (!cu::create.unless(cuda::kOutOfMemory, &page, bytes, &page_properties_, 0)) return {};
+    Result result = cu::create.unchecked(&page, bytes, &page_properties_, 0);
+    // Fabric handles, for NVLink between machines, also need an IMEX channel. Only trying tells.
+    if ((result == cuda::kNotPermitted || result == cuda::kNotSupported) &&
+        (page_properties_.handle_types & cuda::kFabricHandle)) {
+      page_properties_.handle_types &= ~cuda::kFabricHandle;
+      result = cu::create.unchecked(&page, bytes, &page_properties_, 0);
+    }
+    if (!cu::create.accept(result, cuda::kOutOfMemory)) return {};
     return page;
   }
   void release_page(PageHandle page) override { in_context(cu::release, page); }
+
+  int export_page(PageHandle page) override {
+    int descriptor = -1;
+    in_context(cu::export_page, &descriptor, page, cuda::kFileHandle, 0U);
+    return descriptor;
+  }
+  PageHandle import_page(int descriptor) override {
+    PageHandle page = 0;
+    in_context(cu::import_page, &page, descriptor, cuda::kFileHandle);
+    return page;
+  }
 
   void map(Address at, size_t bytes, PageHandle page) override {
     in_context(cu::map, at, bytes, 0U, page, 0U);
@@ -207,6 +253,7 @@ class CudaDriver final : public Driver {
     const InContext scope(context_);
     return cu::event_query.unless(cuda::kNotReady, event);
   }
+  void synchronize_event(EventHandle event) override { in_context(cu::event_synchronize, event); }
   void wait_event(StreamHandle stream, EventHandle event) override {
     in_context(cu::stream_wait, stream, event, 0U);
   }
@@ -235,6 +282,12 @@ class CudaDriver final : public Driver {
     return value != 0;
   }
 
+  bool has_fabric_handles() const {
+    int value = 0;  // and so it stays if the driver is too old to know the attribute
+    cu::attribute.unchecked(&value, cuda::kFabricHandleAttribute, device_);
+    return value != 0;
+  }
+
   int device_ = 0;
   Context context_ = nullptr;
   bool integrated_ = false;
@@ -242,6 +295,15 @@ class CudaDriver final : public Driver {
 };
 
 }  // namespace
+
+void check_cuda_device(int device) {
+  cu::init(0);
+  int count = 0;
+  cu::device_count(&count);
+  if (device < count) return;
+  throw Error(TESSALLOC_INVALID_ARGUMENT, "there is no device " + std::to_string(device) +
+                                              "; the driver shows " + std::to_string(count));
+}
 
 std::unique_ptr<Driver> open_cuda_device(int device) {
   return std::make_unique<CudaDriver>(device);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -13,19 +14,32 @@ using PageHandle = uint64_t;
 using StreamHandle = void*;
 using EventHandle = void*;
 
+// A handle and where it is mapped.
+struct Extent {
+  Address address = 0;
+  size_t size = 0;
+  PageHandle handle = 0;
+
+  Address end() const { return address + size; }
+};
+
 struct DeviceTraits {
   size_t total_bytes = 0;
   size_t granularity = 0;  // of virtual memory; 0 where the device has none
+  bool exportable = false;
 };
 
 // All that the policy asks of one device. A call that fails throws Error and changes nothing,
 // except that a full device makes create_page and allocate_plain return nothing.
+// Only `synchronize`, and the use of a capturing stream, can disturb a capture.
 class Driver {
  public:
   virtual ~Driver() = default;
 
   virtual DeviceTraits traits() = 0;
   virtual size_t available_bytes() = 0;
+  // Whether the calling thread works on this device.
+  virtual bool is_current() = 0;
 
   virtual Address reserve_addresses(size_t bytes) = 0;
   virtual void free_addresses(Address base, size_t bytes) = 0;
@@ -33,6 +47,10 @@ class Driver {
   virtual void release_page(PageHandle page) = 0;
   virtual void map(Address at, size_t bytes, PageHandle page) = 0;
   virtual std::optional<Address> allocate_plain(size_t bytes) = 0;
+
+  // The caller closes the file descriptor in both cases.
+  virtual int export_page(PageHandle page) = 0;
+  virtual PageHandle import_page(int descriptor) = 0;
 
   // These three may block on pending work, yet are no barrier.
   virtual void grant_access(Address at, size_t bytes, const std::vector<int>& devices) = 0;
@@ -43,10 +61,14 @@ class Driver {
   virtual void destroy_event(EventHandle event) = 0;
   virtual void record_event(EventHandle event, StreamHandle stream) = 0;
   virtual bool event_finished(EventHandle event) = 0;
+  virtual void synchronize_event(EventHandle event) = 0;
   virtual void wait_event(StreamHandle stream, EventHandle event) = 0;
   virtual bool stream_idle(StreamHandle stream) = 0;
   virtual bool stream_capturing(StreamHandle stream) = 0;
   virtual void synchronize() = 0;
+
+  // Announced captures, during which `synchronize` must not be called.
+  std::atomic<int> captures{0};
 };
 
 }  // namespace tessalloc

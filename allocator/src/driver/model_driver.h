@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "driver/driver.h"
+#include "support/error.h"
 
 namespace tessalloc {
 
@@ -27,6 +28,7 @@ class ModelDriver final : public Driver {
 
   DeviceTraits traits() override { return {capacity_, 2 * kMiB}; }
   size_t available_bytes() override { return capacity_ - used_; }
+  bool is_current() override { return true; }
 
   Address reserve_addresses(size_t bytes) override {
     return std::exchange(next_address_, next_address_ + bytes);
@@ -37,6 +39,8 @@ class ModelDriver final : public Driver {
   void map(Address, size_t, PageHandle) override {}
   void grant_access(Address, size_t, const std::vector<int>&) override {}
   void unmap(Address, size_t) override {}
+  int export_page(PageHandle) override { refuse_sharing(); }
+  PageHandle import_page(int) override { refuse_sharing(); }
 
   std::optional<Address> allocate_plain(size_t bytes) override {
     if (bytes > available_bytes()) return std::nullopt;
@@ -49,12 +53,18 @@ class ModelDriver final : public Driver {
   void destroy_event(EventHandle) override {}
   void record_event(EventHandle event, StreamHandle) override { *captured(event) = submitted_; }
   bool event_finished(EventHandle event) override { return reached(*captured(event)); }
+  void synchronize_event(EventHandle event) override {
+    finished_ = std::max(finished_, *captured(event));
+  }
   void wait_event(StreamHandle, EventHandle) override {}
   bool stream_idle(StreamHandle) override { return reached(submitted_); }
   bool stream_capturing(StreamHandle) override { return false; }
   void synchronize() override { finished_ = submitted_; }
 
  private:
+  [[noreturn]] static void refuse_sharing() {
+    throw Error(TESSALLOC_UNSUPPORTED, "a replay has no memory to share");
+  }
   static uint64_t* captured(EventHandle event) { return static_cast<uint64_t*>(event); }
   bool reached(uint64_t work) const { return pending_steps_ == 0 || work <= finished_; }
 

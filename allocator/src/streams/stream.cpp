@@ -21,7 +21,7 @@ Stream::~Stream() {
 }
 
 void Stream::fence() {
-  if (fenced_ == clock_ || stream_identity(handle_) != identity_) return;
+  if (fenced_ >= clock_ || stream_identity(handle_) != identity_) return;
   Fence* fence = fences_.take();
   bool recorded = false;
   succeeds([&] {
@@ -29,7 +29,8 @@ void Stream::fence() {
     if (driver_.stream_capturing(handle_)) return;
     if (!fence->event) fence->event = events_.emplace_back(driver_.create_event());
     driver_.record_event(fence->event, handle_);
-    recorded = true;
+    // Another thread may have begun one just now.
+    recorded = driver_.captures == 0 || !driver_.stream_capturing(handle_);
   });
   if (!recorded) {
     fences_.give(fence);
@@ -57,6 +58,12 @@ void Stream::set_finished(Tick tick) {
     fences_.give(closed);
     --open_fences_;
   }
+}
+
+bool Stream::capturing() const {
+  bool capturing = true;
+  succeeds([&] { capturing = driver_.stream_capturing(handle_); });
+  return capturing;
 }
 
 void Stream::wait_for(Mark mark) {

@@ -58,6 +58,13 @@ class Stream {
   void poll();
   void set_finished(Tick tick);
 
+  // Stands for the newest fenced mark. Null if that has finished.
+  EventHandle newest_fence() const { return oldest_ ? newest_->event : nullptr; }
+  Mark newest_fenced_mark() { return {this, fenced_}; }
+
+  // Asks the driver, so the stream must exist. A failure counts as capturing.
+  bool capturing() const;
+
   // Holds this stream's later work back, on the device, until an awaitable mark has finished.
   void wait_for(Mark mark);
 

@@ -1,7 +1,7 @@
 #include "streams/stream_set.h"
 
 #include <algorithm>
-#include <set>
+#include <limits>
 
 #include "support/error.h"
 
@@ -38,6 +38,15 @@ void StreamSet::look_up(Driver& driver, StreamHandle handle) {
   recent_key_ = key;
 }
 
+Stream& StreamSet::detached(Driver& driver) {
+  if (!detached_) {
+    detached_ =
+        streams_.emplace_back(std::make_unique<Stream>(driver, nullptr, streams_.size())).get();
+    detached_->set_finished(std::numeric_limits<Tick>::max());
+  }
+  return *detached_;
+}
+
 void StreamSet::refresh(Stream* caller, bool urgent) {
   for (const auto& stream : streams_) {
     const bool exists = stream->persistent() || stream.get() == caller;
@@ -51,39 +60,70 @@ bool StreamSet::all_finished() const {
                      [](const auto& stream) { return stream->latest_mark().finished(); });
 }
 
-bool StreamSet::any_busy(SpinLock& state, const Stream* caller) const {
-  std::vector<const Stream*> existing;
-  {
-    const std::lock_guard lock(state);
-    for (const auto& stream : streams_) {
-      if (stream->persistent() || stream.get() == caller) existing.push_back(stream.get());
-    }
+bool StreamSet::any_unreachable(const Stream* caller) const {
+  return std::any_of(streams_.begin(), streams_.end(), [&](const auto& stream) {
+    return stream.get() != caller && !stream->persistent() && !stream->latest_mark().awaitable();
+  });
+}
+
+std::vector<const Stream*> StreamSet::existing(SpinLock& state, const Stream* caller) const {
+  std::vector<const Stream*> found;
+  const std::lock_guard lock(state);
+  for (const auto& stream : streams_) {
+    if (stream->persistent() || stream.get() == caller) found.push_back(stream.get());
   }
-  return std::any_of(existing.begin(), existing.end(), [](const Stream* stream) {
+  return found;
+}
+
+bool StreamSet::any_busy(SpinLock& state, const Stream* caller) const {
+  const auto streams = existing(state, caller);
+  return std::any_of(streams.begin(), streams.end(), [](const Stream* stream) {
+    // Querying a capturing stream would invalidate its capture, and any stream may join one.
+    if (stream->driver().captures > 0) return true;
     bool busy = false;
-    succeeds([&] {
-      // Querying a capturing stream would invalidate its capture.
-      busy = !stream->driver().stream_capturing(stream->handle()) &&
-             !stream->driver().stream_idle(stream->handle());
-    });
+    succeeds(
+        [&] { busy = stream->capturing() || !stream->driver().stream_idle(stream->handle()); });
     return busy;
   });
 }
 
-void StreamSet::synchronize(SpinLock& state) {
-  std::vector<Mark> pending;
+bool StreamSet::any_capturing(SpinLock& state, const Driver& device, const Stream* caller) const {
+  const auto streams = existing(state, caller);
+  return std::any_of(streams.begin(), streams.end(), [&](const Stream* stream) {
+    return &stream->driver() == &device && stream->driver().stream_capturing(stream->handle());
+  });
+}
+
+std::set<Driver*> StreamSet::synchronize(SpinLock& state, const Stream* caller, Driver* also) {
+  struct Pending {
+    Mark latest, fenced;
+    EventHandle fence;
+  };
+  std::vector<Pending> pending;
   std::set<Driver*> devices;
+  if (also) devices.insert(also);
   {
     const std::lock_guard lock(state);
     for (const auto& stream : streams_) {
       if (stream->latest_mark().finished()) continue;
-      pending.push_back(stream->latest_mark());
+      pending.push_back(
+          {stream->latest_mark(), stream->newest_fenced_mark(), stream->newest_fence()});
       devices.insert(&stream->driver());
     }
   }
-  for (Driver* device : devices) device->synchronize();
-  const std::lock_guard lock(state);
-  for (const Mark& mark : pending) mark.stream->set_finished(mark.tick);
+  std::set<Driver*> drained;
+  for (Driver* device : devices) {
+    if (device->captures > 0 || any_capturing(state, *device, caller)) continue;
+    device->synchronize();
+    drained.insert(device);
+  }
+  for (const auto& [latest, fenced, fence] : pending) {
+    const bool whole = drained.count(&latest.stream->driver()) != 0;
+    if (!whole && fence) latest.stream->driver().synchronize_event(fence);
+    const std::lock_guard lock(state);
+    latest.stream->set_finished(whole ? latest.tick : fenced.tick);
+  }
+  return drained;
 }
 
 }  // namespace tessalloc

@@ -3,6 +3,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <utility>
 #include <vector>
 
@@ -38,19 +39,30 @@ class StreamSet {
     return *recent_;
   }
 
+  // A stream with no work, ever. It can take only memory that every other stream has finished with.
+  Stream& detached(Driver& driver);
+
   // Learns what has finished, without waiting. `caller` is known to exist. A stream that is far
   // behind gets a new fence only if `urgent`, which bounds the events that a stuck one holds.
   void refresh(Stream* caller, bool urgent);
 
   bool all_finished() const;
+  // Whether some other stream may be gone, with marks that no fence covers.
+  bool any_unreachable(const Stream* caller) const;
 
-  // These two take `state` themselves, and are not inside it while they call the driver.
+  // These take `state` themselves, and are not inside it while they call the driver.
   bool any_busy(SpinLock& state, const Stream* caller) const;
-  void synchronize(SpinLock& state);
+  bool any_capturing(SpinLock& state, const Driver& device, const Stream* caller) const;
+
+  // Waits for each device with unfinished marks, and for `also`, if not null. Where a capture may
+  // be under way it waits for the fences only. Returns the devices that it waited for whole.
+  std::set<Driver*> synchronize(SpinLock& state, const Stream* caller, Driver* also);
 
  private:
   void look_up(Driver& driver, StreamHandle handle);
+  std::vector<const Stream*> existing(SpinLock& state, const Stream* caller) const;
 
+  Stream* detached_ = nullptr;
   Stream* recent_ = nullptr;
   StreamHandle recent_key_ = nullptr;
   std::vector<std::unique_ptr<Stream>> streams_;

@@ -15,6 +15,13 @@ class AddressMap {
  public:
   T* find(Address key) const { return cells_[probe(key)].value; }
 
+  template <class Visit>
+  void for_each(Visit&& visit) const {
+    for (const Cell& cell : cells_) {
+      if (cell.key) visit(*cell.value);
+    }
+  }
+
   // Makes the next insert unable to fail.
   void reserve_one() {
     if (size_ * kCellsPerEntry > mask_) grow();

@@ -1,0 +1,16 @@
+// Between libtessalloc and the preloaded libtessalloc_retry, neither of which needs the other.
+#pragma once
+
+#include <cstddef>
+
+namespace tessalloc {
+
+constexpr int kCurrentDevice = -1;
+
+// True if it gave memory back, so that another try may succeed.
+using MakeRoom = bool (*)(int device, size_t bytes) noexcept;
+
+}  // namespace tessalloc
+
+extern "C" __attribute__((visibility("default"))) void tessalloc_retry_with(
+    tessalloc::MakeRoom make_room);

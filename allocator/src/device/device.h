@@ -1,0 +1,60 @@
+#pragma once
+
+#include <atomic>
+#include <future>
+#include <limits>
+#include <memory>
+#include <mutex>
+
+#include "backing/backing.h"
+#include "backing/device_state.h"
+#include "device/headroom.h"
+#include "device/ledger.h"
+#include "pools/pool_set.h"
+#include "settings.h"
+#include "sharing/exports.h"
+#include "sharing/imports.h"
+#include "support/reentry.h"
+
+namespace tessalloc {
+
+// All the parts of one device's allocator. The files beside this one each do one job with them.
+struct Device : DeviceState {
+  Device(int index, Driver& device_driver, const Settings& settings);
+
+  bool has_virtual_memory() const { return traits.granularity != 0; }
+
+  size_t with_slack(size_t bytes) const {
+    return bytes + static_cast<size_t>(static_cast<double>(bytes) * slack);
+  }
+
+  const bool mapped;  // at first
+  const double slack;
+  std::atomic<size_t> limit{std::numeric_limits<size_t>::max()};
+
+  Ledger ledger{*this};
+  Headroom headroom;
+
+  std::mutex growth;  // see Note [Two locks]
+  std::unique_ptr<Backing> backing;
+  std::unique_ptr<Backing> retired_backing;  // holds the mapped memory of a stationary device
+  PoolSet pools;
+  Imports imports{*this};
+  Exports exports{driver};
+  std::future<void> background_drain;  // last, so that it ends before anything that it uses
+};
+
+// Holds the growth mutex.
+class Growing {
+ public:
+  explicit Growing(Device& device) : lock_(device.growth) {}
+  Growing(Device& device, std::try_to_lock_t) : lock_(device.growth, std::try_to_lock) {}
+
+  explicit operator bool() const { return lock_.owns_lock(); }
+
+ private:
+  std::unique_lock<std::mutex> lock_;
+  Inside inside_;
+};
+
+}  // namespace tessalloc

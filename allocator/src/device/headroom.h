@@ -1,0 +1,71 @@
+// Note [Headroom]
+// Loading a kernel takes device memory, and so do other processes; neither can be retried. So the
+// last of the device is taken only when no idle page can serve, and goes back once the live bytes
+// leave room. A job that needs it again and again would pay for that on every step, so each time it
+// must have gone unneeded for longer.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+#include "settings.h"
+#include "support/units.h"
+
+namespace tessalloc {
+
+// Guarded by the device's lock, but for `bytes`.
+class Headroom {
+ public:
+  // A free never waits, so its attempts fail more often, and must not delay the others.
+  enum Occasion : uint8_t { kAllocation, kFree };
+
+  Headroom(const Settings& settings, size_t device_bytes)
+      : bytes_(settings.headroom.value_or(
+            std::min(round_down(device_bytes / kDeviceShare, 2 * kMiB), kLargestAutomatic))) {}
+
+  size_t bytes() const { return bytes_; }
+  size_t owed() const { return owed_; }
+
+  // Counts a call. `spare` is what is reserved beyond the live bytes and their slack.
+  bool is_due(Occasion occasion, size_t spare) {
+    if (spare < owed_) {
+      calm_calls_ = 0;
+      next_attempt_ = {};
+      return false;
+    }
+    if (++calm_calls_ <= std::max(patience_, next_attempt_[occasion])) return false;
+    next_attempt_[occasion] = 2 * calm_calls_;
+    return true;
+  }
+
+  void note_growth(size_t available) {
+    const size_t owed = saturating_sub(bytes_, available);
+    if (owed > 0 && repaid_) patience_ = std::max(kPatienceFactor * patience_, kFirstPatience);
+    if (owed > 0) repaid_ = false;
+    owed_ = owed;
+    calm_calls_ = 0;
+    next_attempt_ = {};
+  }
+
+  void note_repayment(size_t available) {
+    owed_ = saturating_sub(bytes_, available);
+    repaid_ = true;
+  }
+
+ private:
+  static constexpr size_t kDeviceShare = 128;
+  static constexpr size_t kLargestAutomatic = 512 * kMiB;
+  static constexpr uint64_t kFirstPatience = 16384;  // some steps of a large model
+  static constexpr uint64_t kPatienceFactor = 8;
+
+  const size_t bytes_;
+  size_t owed_ = 0;
+  bool repaid_ = false;
+  uint64_t patience_ = 0;
+  uint64_t calm_calls_ = 0;
+  std::array<uint64_t, 2> next_attempt_ = {};
+};
+
+}  // namespace tessalloc
