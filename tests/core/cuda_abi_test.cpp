@@ -12,6 +12,14 @@ TEST(CudaAbi, ValuesAgreeWithTheHeader) {
   EXPECT_EQ(kSuccess, CUDA_SUCCESS);
   EXPECT_EQ(kOutOfMemory, CUDA_ERROR_OUT_OF_MEMORY);
   EXPECT_EQ(kNotReady, CUDA_ERROR_NOT_READY);
+  EXPECT_EQ(kNotPermitted, CUDA_ERROR_NOT_PERMITTED);
+  EXPECT_EQ(kNotSupported, CUDA_ERROR_NOT_SUPPORTED);
+  EXPECT_EQ(kFileHandleAttribute, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+  EXPECT_EQ(kRdmaAttribute, CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+  EXPECT_EQ(kFabricHandleAttribute, CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED);
+  EXPECT_EQ(kFileHandle, CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR);
+  EXPECT_EQ(kFabricHandle, CU_MEM_HANDLE_TYPE_FABRIC);
+  EXPECT_EQ(kRelaxedCapture, CU_STREAM_CAPTURE_MODE_RELAXED);
   EXPECT_EQ(kImplicitCapture, CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);
   EXPECT_EQ(kIntegratedAttribute, CU_DEVICE_ATTRIBUTE_INTEGRATED);
   EXPECT_EQ(kVirtualMemoryAttribute, CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED);
@@ -31,7 +39,11 @@ TEST(CudaAbi, StructsAgreeWithTheHeader) {
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
   properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
   properties.location.id = 3;
+  properties.requestedHandleTypes = CU_MEM_HANDLE_TYPE_FABRIC;
+  properties.allocFlags.gpuDirectRDMACapable = 1;
   AllocationProperties ours;
+  ours.handle_types = kFabricHandle;
+  ours.rdma_capable = 1;
   ours.location.id = 3;
   EXPECT_TRUE(same_bytes(ours, properties));
   EXPECT_TRUE(same_bytes(Access{ours.location},

@@ -8,7 +8,7 @@ namespace {
 using Defragmentation = AllocatorTest;
 
 TEST_F(Defragmentation, ScatteredPagesServeOneRequestWithoutUnmapping) {
-  start(256 * kMiB);
+  start(256 * kMiB, "headroom:0");
   const auto survivors = fragment(64, 4 * kMiB);
   drop(make(128 * kMiB));
   drop(survivors);

@@ -8,7 +8,8 @@
 
 #include "simgpu/simgpu.h"
 #include "support/units.h"
-#include "tessalloc/tessalloc.h"
+#include "tessalloc/inspect.h"
+#include "tessalloc/sharing.h"
 
 namespace tessalloc {
 
@@ -34,6 +35,17 @@ inline CUstream handle_of(tessalloc_stream stream) { return static_cast<CUstream
 
 inline void finish(tessalloc_stream stream) {
   simgpu_advance(stream.device, stream.handle, SIZE_MAX);
+}
+
+// Orders `waiter`'s later work behind what `other` has queued, or captured.
+inline void wait_for(tessalloc_stream waiter, tessalloc_stream other) {
+  in_context(other.device, [&] {
+    CUevent event = nullptr;
+    cuEventCreate(&event, 0);
+    cuEventRecord(event, handle_of(other));
+    cuStreamWaitEvent(handle_of(waiter), event, 0);
+    cuEventDestroy(event);
+  });
 }
 
 // A block that holds a pattern.
@@ -72,6 +84,15 @@ class AllocatorTest : public testing::Test {
   Tensor make(size_t bytes, tessalloc_stream stream = kDefaultStream) {
     Tensor tensor{nullptr, bytes, stream, ++seeds_};
     EXPECT_EQ(tessalloc_allocate(allocator, bytes, stream, &tensor.pointer), TESSALLOC_OK)
+        << tessalloc_last_error();
+    if (tensor.pointer) tensor.fill();
+    return tensor;
+  }
+
+  Tensor make_in(tessalloc_pool pool, size_t bytes, tessalloc_stream stream) {
+    Tensor tensor{nullptr, bytes, stream, ++seeds_};
+    EXPECT_EQ(tessalloc_pool_allocate(allocator, pool, bytes, stream, nullptr, &tensor.pointer),
+              TESSALLOC_OK)
         << tessalloc_last_error();
     if (tensor.pointer) tensor.fill();
     return tensor;

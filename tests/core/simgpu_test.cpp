@@ -1,4 +1,9 @@
 // The other suites prove nothing unless the simulated GPU reports each of these mistakes.
+#include <unistd.h>
+
+#include <functional>
+#include <thread>
+
 #include "fixture.h"
 
 namespace tessalloc {
@@ -109,12 +114,71 @@ TEST_F(SimulatedGpu, ReportsMisuseOfStreamsAndContexts) {
   cuStreamBeginCapture(handle_of(side), CU_STREAM_CAPTURE_MODE_GLOBAL);
   cuStreamQuery(handle_of(side));
   EXPECT_THAT(simgpu_take_violations(), HasSubstr("during capture"));
+  CUgraph graph = nullptr;
+  cuStreamEndCapture(handle_of(side), &graph);
   cuStreamDestroy(handle_of(side));
   cuStreamQuery(handle_of(side));
   EXPECT_THAT(simgpu_take_violations(), HasSubstr("destroyed"));
   cuCtxSetCurrent(nullptr);
   EXPECT_EQ(cuStreamQuery(nullptr), CUDA_ERROR_INVALID_CONTEXT);
   EXPECT_THAT(simgpu_take_violations(), HasSubstr("without a context"));
+}
+
+TEST_F(SimulatedGpu, ReportsCallsThatACaptureForbids) {
+  CUevent earlier = nullptr;
+  cuEventCreate(&earlier, 0);
+  cuEventRecord(earlier, nullptr);
+  const auto broken_by = [&](const std::function<void()>& call) {
+    cuStreamBeginCapture(handle_of(side), CU_STREAM_CAPTURE_MODE_GLOBAL);
+    call();
+    CUgraph graph = nullptr;
+    const bool invalid = cuStreamEndCapture(handle_of(side), &graph) != CUDA_SUCCESS;
+    EXPECT_EQ(invalid, *simgpu_take_violations() != '\0');
+    return invalid;
+  };
+  EXPECT_TRUE(broken_by([&] { cuEventQuery(earlier); }));
+  EXPECT_TRUE(broken_by([&] { std::thread([&] { cuEventQuery(earlier); }).join(); }));
+  EXPECT_TRUE(broken_by([&] { cuStreamWaitEvent(handle_of(side), earlier, 0); }));
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  cuThreadExchangeStreamCaptureMode(&mode);
+  EXPECT_FALSE(broken_by([&] { cuEventQuery(earlier); }));
+  EXPECT_TRUE(broken_by([&] { cuCtxSynchronize(); }));
+  EXPECT_TRUE(broken_by([&] {
+    cuEventRecord(earlier, handle_of(side));
+    cuEventQuery(earlier);
+  }));
+  cuThreadExchangeStreamCaptureMode(&mode);
+}
+
+TEST_F(SimulatedGpu, ReportsAGraphWhosePageHasMoved) {
+  CUgraph graph = nullptr;
+  cuStreamBeginCapture(handle_of(side), CU_STREAM_CAPTURE_MODE_GLOBAL);
+  at(0, side).fill();
+  cuStreamEndCapture(handle_of(side), &graph);
+  cuGraphLaunch(reinterpret_cast<CUgraphExec>(graph), nullptr);
+  EXPECT_STREQ(simgpu_take_violations(), "");
+  cuMemMap(base + 2 * kPage, kPage, 0, page, 0);
+  cuGraphLaunch(reinterpret_cast<CUgraphExec>(graph), nullptr);
+  EXPECT_THAT(simgpu_take_violations(), HasSubstr("remapped"));
+}
+
+TEST_F(SimulatedGpu, ReportsAnExportedOrRegisteredPageThatMoves) {
+  int descriptor = -1;
+  const auto kFile = CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
+  EXPECT_NE(cuMemExportToShareableHandle(&descriptor, page, kFile, 0), CUDA_SUCCESS);
+  EXPECT_NE(simgpu_register(at(0).pointer, kPage, 1), 0);
+  simgpu_take_violations();
+
+  properties.requestedHandleTypes = kFile;
+  properties.allocFlags.gpuDirectRDMACapable = 1;
+  ASSERT_EQ(cuMemCreate(&page, kPage, &properties, 0), CUDA_SUCCESS);
+  ASSERT_EQ(cuMemExportToShareableHandle(&descriptor, page, kFile, 0), CUDA_SUCCESS);
+  cuMemMap(base + 2 * kPage, kPage, 0, page, 0);
+  EXPECT_THAT(simgpu_take_violations(), HasSubstr("exported or registered"));
+  close(descriptor);
+  ASSERT_EQ(simgpu_register(at(2).pointer, kPage, 1), 0);
+  cuMemUnmap(base + 2 * kPage, kPage);
+  EXPECT_THAT(simgpu_take_violations(), HasSubstr("exported or registered"));
 }
 
 }  // namespace

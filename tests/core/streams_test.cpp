@@ -165,16 +165,16 @@ TEST_F(Streams, ThePerThreadStreamIsAnotherInEachThread) {
   EXPECT_EQ(make(8 * kMiB, per_thread).pointer, mine.pointer);
 }
 
-TEST_F(Streams, ACapturingStreamIsRefusedAndLeftAlone) {
-  start_busy(256 * kMiB);
-  const tessalloc_stream capturing = new_stream();
-  drop(make(8 * kMiB, capturing));
-  in_context(0,
-             [&] { cuStreamBeginCapture(handle_of(capturing), CU_STREAM_CAPTURE_MODE_RELAXED); });
-  EXPECT_EQ(try_allocate(16 * kMiB, capturing), TESSALLOC_UNSUPPORTED);
-  make(8 * kMiB);
-  CUgraph graph = nullptr;
-  in_context(0, [&] { cuStreamEndCapture(handle_of(capturing), &graph); });
+TEST_F(Streams, HundredsOfShortLivedOnesHoardNeitherMemoryNorAddresses) {
+  start_busy(8 * kGiB);
+  for (int i = 0; i < 500; ++i) {
+    const tessalloc_stream brief = new_stream(0, false);
+    drop({make(100 * kMiB, brief), make(512 * static_cast<size_t>(1 + i % 64), brief)});
+    in_context(0, [&] { cuStreamDestroy(handle_of(brief)); });
+  }
+  EXPECT_LE(simgpu_peak(0), 400 * kMiB);
+  EXPECT_LE(simgpu_reservations(), 3U);
+  EXPECT_LE(stats().device_syncs, 250);
 }
 
 TEST_F(Streams, FreeAndCachedAllocationGoOnWhileAMappingBlocks) {

@@ -96,6 +96,12 @@ void simgpu_verify(int device, void* stream, void* pointer, size_t bytes, uint64
   });
 }
 
+int simgpu_register(void* pointer, size_t bytes, int change) {
+  return locked([&](Machine& machine) {
+    return machine.memory.register_for_rdma({reinterpret_cast<uintptr_t>(pointer), bytes}, change);
+  });
+}
+
 void simgpu_fail(const char* call, size_t skip, size_t times, int error) {
   locked([&](Machine& machine) {
     machine.faults.add({call ? call : "", skip, times, static_cast<simgpu::Status>(error)});
@@ -105,6 +111,8 @@ void simgpu_fail(const char* call, size_t skip, size_t times, int error) {
 void simgpu_fail_randomly(uint64_t seed, double probability) {
   locked([&](Machine& machine) { machine.faults.randomise(seed, probability); });
 }
+
+void simgpu_spare_this_thread(int spare) { simgpu::Faults::spared = spare != 0; }
 
 void simgpu_stop_failing() {
   locked([](Machine& machine) { machine.faults.clear(); });

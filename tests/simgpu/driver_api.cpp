@@ -3,30 +3,12 @@
 
 #include <vector>
 
-#include "machine.h"
+#include "calls.h"
 
 namespace {
 
-using simgpu::current_context;
-using simgpu::kOk;
-using simgpu::Machine;
-using simgpu::Range;
-using simgpu::Status;
-using simgpu::Stream;
-
-template <class Body>
-CUresult call(const char* name, Body&& body) {
-  return static_cast<CUresult>(simgpu::enter(name, body));
-}
-
-template <class Body>
-CUresult call_in_context(const char* name, Body&& body) {
-  return call(name, [&](Machine& machine) {
-    if (machine.has_device(current_context())) return body(machine, current_context());
-    machine.violate(std::string(name) + " was called without a context");
-    return simgpu::kInvalidContext;
-  });
-}
+using namespace simgpu;
+using namespace simgpu::driver;
 
 template <class Body>
 CUresult call_on_device(const char* name, CUdevice device, Body&& body) {
@@ -34,18 +16,6 @@ CUresult call_on_device(const char* name, CUdevice device, Body&& body) {
     if (!machine.has_device(device)) return simgpu::kInvalidDevice;
     body(machine);
     return kOk;
-  });
-}
-
-// Any failure but a full device is the caller's mistake.
-template <class Body>
-CUresult call_on_mappings(const char* name, Body&& body) {
-  return call(name, [&](Machine& machine) {
-    const Status status = machine.virtual_memory ? body(machine) : simgpu::kNotSupported;
-    if (status != kOk && status != simgpu::kOutOfMemory) {
-      machine.violate(std::string(name) + " broke the rules for its arguments");
-    }
-    return status;
   });
 }
 
@@ -57,13 +27,6 @@ int device_of(CUcontext context) {
 }
 
 thread_local std::vector<int> suspended_contexts;
-
-Status set_capturing(Machine& machine, int current, CUstream handle, bool capturing) {
-  return machine.with_stream(current, handle, [&](Stream& stream) {
-    stream.capturing = capturing;
-    return kOk;
-  });
-}
 
 }  // namespace
 
@@ -115,6 +78,12 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* activ
 CUresult cuCtxGetCurrent(CUcontext* out) {
   return call_on_device("cuCtxGetCurrent", 0,
                         [&](Machine&) { *out = context_of(current_context()); });
+}
+CUresult cuCtxGetDevice(CUdevice* out) {
+  return call_in_context("cuCtxGetDevice", [&](Machine&, int device) {
+    *out = device;
+    return kOk;
+  });
 }
 CUresult cuCtxSetCurrent(CUcontext context) {
   return call_on_device("cuCtxSetCurrent", 0,
@@ -193,8 +162,13 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* out, size_t size,
         location.type != CU_MEM_LOCATION_TYPE_DEVICE || !machine.has_device(location.id)) {
       return simgpu::kInvalidValue;
     }
+    const Memory::Abilities abilities{
+        (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0,
+        properties->allocFlags.gpuDirectRDMACapable != 0};
+    if (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) return kNotPermitted;
+    if (!machine.sharing && (abilities.exportable || abilities.rdma)) return kNotSupported;
     uint64_t handle = 0;
-    const Status status = machine.memory.create(location.id, size, handle);
+    const Status status = machine.memory.create(location.id, size, abilities, handle);
     *out = handle;
     return status;
   });
@@ -206,6 +180,8 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
 CUresult cuMemMap(CUdeviceptr at, size_t size, size_t offset, CUmemGenericAllocationHandle handle,
                   unsigned long long flags) {
   return call_on_mappings("cuMemMap", [&](Machine& machine) {
+    if (machine.memory.is_held(handle))
+      machine.violate("an exported or registered page was remapped");
     return flags ? simgpu::kInvalidValue : machine.memory.map({at, size}, offset, handle);
   });
 }
@@ -216,8 +192,10 @@ CUresult cuMemSetAccess(CUdeviceptr at, size_t size, const CUmemAccessDesc* gran
     for (size_t i = 0; i < count && status == kOk; ++i) {
       const int device = grants[i].location.id;
       const bool allowed = grants[i].flags == CU_MEM_ACCESS_FLAGS_PROT_READWRITE;
-      status = machine.has_device(device) ? machine.memory.set_access({at, size}, device, allowed)
-                                          : simgpu::kInvalidDevice;
+      const bool reaches = machine.peer_access || machine.memory.owner(at) == device;
+      status = machine.has_device(device) && reaches
+                   ? machine.memory.set_access({at, size}, device, allowed)
+                   : simgpu::kInvalidDevice;
     }
     return status;
   });
@@ -259,25 +237,6 @@ CUresult cuStreamSynchronize(CUstream stream) {
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned) {
   return call_in_context("cuStreamWaitEvent", [&](Machine& machine, int device) {
     return machine.wait_event(device, stream, event);
-  });
-}
-CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
-  return call_in_context("cuStreamBeginCapture", [&](Machine& machine, int device) {
-    return set_capturing(machine, device, stream, true);
-  });
-}
-CUresult cuStreamEndCapture(CUstream stream, CUgraph* graph) {
-  *graph = nullptr;  // only the state of capturing is simulated
-  return call_in_context("cuStreamEndCapture", [&](Machine& machine, int device) {
-    return set_capturing(machine, device, stream, false);
-  });
-}
-CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* out) {
-  return call_in_context("cuStreamIsCapturing", [&](Machine& machine, int device) {
-    return machine.with_stream(device, handle, [&](Stream& stream) {
-      *out = stream.capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
-      return kOk;
-    });
   });
 }
 CUresult cuEventCreate(CUevent* out, unsigned) {

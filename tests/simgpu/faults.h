@@ -20,6 +20,8 @@ class Faults {
     Status error;
   };
 
+  static inline thread_local bool spared = false;
+
   void add(Rule rule) { rules_.push_back(std::move(rule)); }
 
   void randomise(uint64_t seed, double probability) {
@@ -35,6 +37,7 @@ class Faults {
   size_t injected() const { return injected_; }
 
   Status decide(std::string_view call) {
+    if (spared) return kOk;
     // A caller cannot recover from a failed pop, so that one fails only by name.
     const bool any_matches = call.substr(0, 4) != "cuda" && call != "cuCtxPopCurrent";
     for (Rule& rule : rules_) {

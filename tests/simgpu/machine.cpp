@@ -42,6 +42,9 @@ std::unique_ptr<Machine>& Machine::instance() {
                                           from_environment("SIMGPU_MIB", 24576) * kMiB,
                                           from_environment("SIMGPU_VIRTUAL_MEMORY", 1) != 0);
     made->copy_limit = from_environment("SIMGPU_COPY_MIB", 1) * kMiB;
+    made->peer_access = from_environment("SIMGPU_PEER_ACCESS", 1) != 0;
+    made->sharing = from_environment("SIMGPU_SHARING", 1) != 0;
+    made->forbidden_fabric = from_environment("SIMGPU_FORBIDDEN_FABRIC", 0) != 0;
     return new std::unique_ptr<Machine>(std::move(made));
   }();
   return *machine;
@@ -55,6 +58,8 @@ int Machine::attribute(int which) const {
       return 2147483647;
     case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK:
       return 49152;
+    case CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN:
+      return 166912;
     case CU_DEVICE_ATTRIBUTE_WARP_SIZE:
       return 32;
     case CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT:
@@ -65,6 +70,11 @@ int Machine::attribute(int which) const {
       return 1;
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
       return virtual_memory ? 1 : 0;
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED:
+    case CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED:
+      return virtual_memory && sharing ? 1 : 0;
+    case CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED:
+      return forbidden_fabric ? 1 : 0;
     default:
       return 0;
   }
@@ -90,25 +100,44 @@ Status Machine::destroy_event(void* handle) { return events.erase(handle) ? kOk 
 Status Machine::record_event(int current, void* event, void* stream) {
   return with_stream(current, stream, [&](Stream& queue) {
     return with_event(event, [&](Event& recorded) {
-      if (queue.capturing) return refuse_in_capture("an event was recorded");
       if (recorded.device != queue.device) {
         violate("an event was recorded on another context's stream");
         return kInvalidHandle;
       }
-      Queues::record(recorded, queue);
+      if (Capture* capture = captures.of(queue)) {
+        recorded = {recorded.device, {}, capture->streams.at(&queue), capture->id};
+      } else {
+        Queues::record(recorded, queue);
+      }
       return kOk;
     });
   });
 }
 
 Status Machine::query_event(void* handle) {
-  return with_event(handle, [](Event& event) { return event.finished() ? kOk : kNotReady; });
+  return with_event(handle, [&](Event& event) {
+    if (Capture* capture = captures.of(event))
+      return refuse_captured(*capture, "a captured event was queried");
+    return event.finished() ? kOk : kNotReady;
+  });
 }
 
 Status Machine::wait_event(int current, void* stream, void* event) {
   return with_stream(current, stream, [&](Stream& queue) {
     return with_event(event, [&](Event& awaited) {
-      Queues::wait(queue, awaited);
+      Capture* theirs = captures.of(awaited);
+      Capture* ours = captures.of(queue);
+      if (ours && ours != theirs && (theirs || awaited.point.stream)) {
+        return refuse_captured(*ours, "a stream waited for outside work", kCaptureIsolation);
+      }
+      if (!theirs) {
+        Queues::wait(queue, awaited);
+        return kOk;
+      }
+      Clock& before = theirs->streams[&queue];  // which joins the stream to the capture
+      for (const auto& [other, number] : awaited.ordered_after) {
+        before[other] = std::max(before[other], number);
+      }
       return kOk;
     });
   });
@@ -116,6 +145,8 @@ Status Machine::wait_event(int current, void* stream, void* event) {
 
 Status Machine::synchronize_event(void* handle) {
   return with_event(handle, [&](Event& event) {
+    if (Capture* capture = captures.of(event))
+      return refuse_captured(*capture, "a captured event was synchronised");
     if (event.finished()) return kOk;
     ++host_waits;
     block_until(event.point);
@@ -133,14 +164,16 @@ Status Machine::with_stream(int current, void* handle,
 
 Status Machine::query_stream(int current, void* handle) {
   return with_stream(current, handle, [&](Stream& stream) {
-    if (stream.capturing) return refuse_in_capture("a stream was queried");
+    if (Capture* capture = captures.of(stream))
+      return refuse_captured(*capture, "a stream was queried");
     return stream.finished == stream.queued ? kOk : kNotReady;
   });
 }
 
 Status Machine::synchronize_stream(int current, void* handle) {
   return with_stream(current, handle, [&](Stream& stream) {
-    if (stream.capturing) return refuse_in_capture("a stream was synchronised");
+    if (Capture* capture = captures.of(stream))
+      return refuse_captured(*capture, "a stream was synchronised");
     if (stream.finished < stream.queued) ++host_waits;
     block_until({&stream, stream.queued});
     return kOk;
@@ -148,11 +181,7 @@ Status Machine::synchronize_stream(int current, void* handle) {
 }
 
 Status Machine::synchronize_device(int device) {
-  for (const Stream& stream : queues.streams()) {
-    if (stream.device == device && stream.capturing) {
-      return refuse_in_capture("the device was synchronised");
-    }
-  }
+  if (captures.invalidate_all(device)) return refuse_in_capture("the device was synchronised");
   if (queues.busy(device)) ++host_waits;
   drain(device);
   return kOk;
@@ -170,6 +199,13 @@ Status Machine::submit(int current, void* stream, std::vector<Access> accesses,
       }
       access.physical = std::move(*physical);
     }
+    if (Capture* capture = captures.of(queue)) {
+      for (Access& access : accesses) access.times_mapped = memory.times_mapped(access.addresses);
+      if (!capture->add(queue, {0, {}, std::move(accesses), std::move(effect)})) {
+        violate("memory was reused on a parallel branch of a graph");
+      }
+      return capture->invalidated ? kCaptureInvalidated : kOk;
+    }
     for (const Access& access : accesses) {
       if (queues.races(queue, access)) violate("memory was reused under another stream's work");
     }
@@ -181,10 +217,31 @@ Status Machine::submit(int current, void* stream, std::vector<Access> accesses,
 
 Status Machine::launch(int current, void* stream) {
   return with_stream(current, stream, [&](Stream& queue) {
+    if (captures.of(queue)) return submit(current, stream, {}, {});
     Queues::launch(queue);
     run_unless_held(queue);
     return kOk;
   });
+}
+
+// The nodes run in the order of their capture, which is one of those that the edges allow.
+Status Machine::launch_graph(int current, void* stream, const Graph& graph) {
+  for (const Node& node : graph) {
+    for (const Access& access : node.operation.accesses) {
+      const int owner = memory.owner(access.addresses.begin).value_or(0);
+      if (memory.translate(access.addresses, owner) == access.physical &&
+          memory.times_mapped(access.addresses) == access.times_mapped) {
+        continue;
+      }
+      violate("a graph was launched after its memory had been unmapped or remapped");
+      return kInvalidValue;
+    }
+  }
+  Status status = kOk;
+  for (auto node = graph.begin(); node != graph.end() && status == kOk; ++node) {
+    status = submit(current, stream, node->operation.accesses, node->operation.effect);
+  }
+  return status;
 }
 
 Status Machine::copy(int current, void* stream, void* to, const void* from, size_t size,
@@ -226,6 +283,8 @@ void Machine::may_block(int device) {
 }
 
 void Machine::check_unused(Range addresses, const char* call) {
+  if (memory.is_held(addresses)) violate(std::string(call) + " took exported or registered memory");
+  if (captures.any_on(memory.owner(addresses.begin).value_or(-1))) refuse_in_capture(call);
   if (!queues.in_use(addresses)) return;
   violate(std::string(call) + " took memory from under pending work");
   // The work would fault; here it only must not crash the test that expects the report.
@@ -241,9 +300,14 @@ Status Machine::with_event(void* handle, const std::function<Status(Event&)>& ac
   return kInvalidHandle;
 }
 
-Status Machine::refuse_in_capture(const char* what) {
-  violate(std::string(what) + " during capture");
-  return kIllegalInCapture;
+Status Machine::refuse_in_capture(const std::string& what, Status status) {
+  violate(what + " during capture");
+  return status;
+}
+
+Status Machine::refuse_captured(Capture& capture, const char* what, Status status) {
+  capture.invalidated = true;
+  return refuse_in_capture(what, status);
 }
 
 void Machine::block_until(Point point) {

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <vector>
 
+#include "captures.h"
 #include "faults.h"
 #include "memory.h"
 #include "queues.h"
@@ -46,6 +47,7 @@ class Machine {
   Status submit(int current, void* stream, std::vector<Access> accesses,
                 std::function<void()> effect);
   Status launch(int current, void* stream);
+  Status launch_graph(int current, void* stream, const Graph& graph);
   Status copy(int current, void* stream, void* to, const void* from, size_t size,
               bool by_peer_call);
   Status set(int current, void* stream, void* to, int byte, size_t size);
@@ -54,12 +56,15 @@ class Machine {
   void may_block(int device);
   void check_unused(Range addresses, const char* call);
 
+  Status refuse_in_capture(const std::string& what, Status status = kIllegalInCapture);
+
   void wake_blocked_threads() { released_.notify_all(); }
 
   const int devices;
   const bool virtual_memory;
   Memory memory;
   Queues queues;
+  Captures captures;
   Faults faults;
   std::map<void*, std::unique_ptr<Event>> events;
   std::map<std::string, size_t, std::less<>> calls;
@@ -69,12 +74,15 @@ class Machine {
   size_t host_waits = 0;
   size_t blocked_threads = 0;
   size_t copy_limit = kMiB;  // larger copies and fills are skipped, so that they cost no RAM
+  bool peer_access = true;
+  bool sharing = true;            // file handles and RDMA
+  bool forbidden_fabric = false;  // has fabric handles, but no IMEX channel
   bool hold_work = false;
   bool block_mappings = false;
 
  private:
   Status with_event(void* handle, const std::function<Status(Event&)>& action);
-  Status refuse_in_capture(const char* what);
+  Status refuse_captured(Capture& capture, const char* what, Status status = kIllegalInCapture);
   void block_until(Point point);
   void drain(int device);
   void run_unless_held(Stream& stream) const;
@@ -92,6 +100,9 @@ Status enter(std::string_view call, Body&& body) {
   Machine& machine = *Machine::instance();
   const auto counted = machine.calls.find(call);
   ++(counted == machine.calls.end() ? machine.calls[std::string(call)] : counted->second);
+  if (machine.captures.forbid(call)) {
+    return machine.refuse_in_capture(std::string(call) + " was called outside relaxed mode");
+  }
   const Status injected = machine.faults.decide(call);
   return injected != kOk ? injected : body(machine);
 }

@@ -55,13 +55,13 @@ Status Memory::free_reservation(Range range) {
   return kOk;
 }
 
-Status Memory::create(int device, size_t size, uint64_t& out) {
+Status Memory::create(int device, size_t size, Abilities abilities, uint64_t& out) {
   if (size == 0 || size % kGranularity) return kInvalidValue;
   Usage& usage = usage_.at(static_cast<size_t>(device));
   if (size > capacity_ - usage.used) return kOutOfMemory;
   if (ftruncate(file_, static_cast<off_t>(file_size_ + size)) != 0) return kOutOfMemory;
   out = next_handle_++;
-  allocations_.emplace(out, Allocation{device, {file_size_, size}});
+  allocations_.emplace(out, Allocation{device, {file_size_, size}, abilities});
   file_size_ += size;
   usage.used += size;
   usage.peak = std::max(usage.peak, usage.used);
@@ -72,7 +72,8 @@ Status Memory::release(uint64_t handle) {
   const auto found = allocations_.find(handle);
   if (found == allocations_.end() || found->second.released) return kInvalidValue;
   found->second.released = true;
-  drop_reference(handle);
+  if (found->second.imported) close(found->second.imported->file);
+  drop_if_unused(handle);
   return kOk;
 }
 
@@ -84,11 +85,13 @@ Status Memory::map(Range range, size_t offset, uint64_t handle) {
   if (range.begin % kGranularity || !lies_in_one(reservations_, range) || has_mapping_in(range)) {
     return kInvalidValue;
   }
-  if (mmap(pointer(range.begin), range.size, PROT_NONE, MAP_SHARED | MAP_FIXED, file_,
-           static_cast<off_t>(allocation.physical.begin)) == MAP_FAILED) {
+  const Foreign place = allocation.imported.value_or(Foreign{file_, allocation.physical.begin});
+  if (mmap(pointer(range.begin), range.size, PROT_NONE, MAP_SHARED | MAP_FIXED, place.file,
+           static_cast<off_t>(place.offset)) == MAP_FAILED) {
     return kOutOfMemory;
   }
-  ++allocation.references;
+  ++allocation.mappings;
+  ++allocation.times_mapped;
   mappings_[range.begin] = {range.size, handle, {}, false};
   return kOk;
 }
@@ -118,9 +121,13 @@ Status Memory::allocate_plain(int device, size_t size, uintptr_t& out) {
   if (size > capacity_) return kOutOfMemory;
   size = round_up(size);
   uint64_t handle = 0;
-  Status status = create(device, size, handle);
-  if (status != kOk) return status;
-  status = reserve(size, out);
+  const Status status = create(device, size, {false, true}, handle);
+  return status == kOk ? map_plain(handle, device, out) : status;
+}
+
+Status Memory::map_plain(uint64_t handle, int device, uintptr_t& out) {
+  const size_t size = allocations_.at(handle).physical.size;
+  Status status = reserve(size, out);
   if (status == kOk) status = map({out, size}, 0, handle);
   if (status == kOk) {
     set_access({out, size}, device, true);
@@ -170,6 +177,14 @@ std::optional<int> Memory::owner(uintptr_t address) const {
   return allocations_.at(mapping->second.handle).device;
 }
 
+uint64_t Memory::times_mapped(Range range) const {
+  uint64_t total = 0;
+  for (auto it = mapping_at(range.begin); it != mappings_.end() && it->first < range.end(); ++it) {
+    total += allocations_.at(it->second.handle).times_mapped;
+  }
+  return total;
+}
+
 std::optional<std::vector<Range>> Memory::translate(Range range, int accessor) const {
   std::vector<Range> physical;
   for (uintptr_t at = range.begin; at < range.end();) {
@@ -210,13 +225,17 @@ bool Memory::has_mapping_in(Range range) const {
   return below->first + below->second.size > range.begin;
 }
 
-void Memory::drop_reference(uint64_t handle) {
-  Allocation& allocation = allocations_.at(handle);
-  if (--allocation.references > 0) return;
-  fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-            static_cast<off_t>(allocation.physical.begin),
-            static_cast<off_t>(allocation.physical.size));
-  usage_.at(static_cast<size_t>(allocation.device)).used -= allocation.physical.size;
+void Memory::drop_if_unused(uint64_t handle) {
+  const Allocation& allocation = allocations_.at(handle);
+  if (!allocation.released || allocation.mappings > 0) return;
+  if (!allocation.imported) {
+    usage_.at(static_cast<size_t>(allocation.device)).used -= allocation.physical.size;
+  }
+  if (!allocation.imported && !is_imported_elsewhere(allocation)) {
+    fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+              static_cast<off_t>(allocation.physical.begin),
+              static_cast<off_t>(allocation.physical.size));
+  }
   allocations_.erase(handle);
 }
 
@@ -224,7 +243,8 @@ void Memory::remove_mappings(Range range) {
   static_cast<void>(
       mmap(pointer(range.begin), range.size, PROT_NONE, kAddressesOnly | MAP_FIXED, -1, 0));
   for (auto it = mappings_.find(range.begin); it != mappings_.end() && it->first < range.end();) {
-    drop_reference(it->second.handle);
+    --allocations_.at(it->second.handle).mappings;
+    drop_if_unused(it->second.handle);
     it = mappings_.erase(it);
   }
   unmapped_bytes_ += range.size;

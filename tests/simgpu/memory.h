@@ -5,6 +5,7 @@
 #include <map>
 #include <optional>
 #include <set>
+#include <string>
 #include <vector>
 
 #include "status.h"
@@ -19,6 +20,7 @@ struct Range {
   size_t size = 0;
 
   uintptr_t end() const { return begin + size; }
+  bool operator==(const Range& other) const { return begin == other.begin && size == other.size; }
   bool overlaps(const Range& other) const { return begin < other.end() && other.begin < end(); }
 };
 
@@ -28,6 +30,10 @@ class Memory {
  public:
   struct Usage {
     size_t used = 0, peak = 0;
+  };
+
+  struct Abilities {
+    bool exportable = false, rdma = false;
   };
 
   Memory(int devices, size_t capacity);
@@ -43,7 +49,7 @@ class Memory {
 
   Status reserve(size_t size, uintptr_t& out);
   Status free_reservation(Range range);
-  Status create(int device, size_t size, uint64_t& out);
+  Status create(int device, size_t size, Abilities abilities, uint64_t& out);
   Status release(uint64_t handle);
   Status map(Range range, size_t offset, uint64_t handle);
   Status set_access(Range range, int device, bool allowed);
@@ -54,6 +60,18 @@ class Memory {
   std::optional<Range> plain_at(uintptr_t base) const;
   Status enable_peer(int accessor, int owner);
 
+  // Sharing. A descriptor is the caller's to close.
+  int file() const { return file_; }
+  static int open_at(const std::string& process, int file, uint64_t position);
+  Status export_handle(uint64_t handle, int& out);
+  Status import_handle(int descriptor, uint64_t& out);
+  std::optional<uint64_t> position_of_plain(uintptr_t base);
+  Status import_plain(int descriptor, int device, uintptr_t& out);
+  Status register_for_rdma(Range range, int change);
+  // Whether another process or a network card has these pages.
+  bool is_held(uint64_t handle) const;
+  bool is_held(Range addresses) const;
+
   Status register_host(Range range);
   Status unregister_host(uintptr_t base);
   bool is_pinned(uintptr_t address) const;
@@ -62,15 +80,26 @@ class Memory {
   bool is_plain(uintptr_t address) const;
   // The device whose memory is at the address.
   std::optional<int> owner(uintptr_t address) const;
+  // Rises whenever a page under the range is mapped at some address.
+  uint64_t times_mapped(Range range) const;
   // The physical bytes behind a range, or nothing if the device would fault on some of it.
   std::optional<std::vector<Range>> translate(Range range, int accessor) const;
 
  private:
+  struct Foreign {
+    int file;
+    size_t offset;
+  };
   struct Allocation {
     int device;
     Range physical;
-    int references = 1;
+    Abilities abilities;
+    int mappings = 0;
+    uint64_t times_mapped = 0;
+    int registrations = 0;
     bool released = false;
+    bool exported = false;
+    std::optional<Foreign> imported = {};
   };
   struct Mapping {
     size_t size;
@@ -83,7 +112,10 @@ class Memory {
   Mappings::const_iterator mapping_at(uintptr_t address) const;
   bool is_whole_mappings(Range range) const;
   bool has_mapping_in(Range range) const;
-  void drop_reference(uint64_t handle);
+  bool is_imported_elsewhere(const Allocation& allocation) const;
+  // Releases the handle.
+  Status map_plain(uint64_t handle, int device, uintptr_t& out);
+  void drop_if_unused(uint64_t handle);
   void remove_mappings(Range range);
 
   size_t capacity_;

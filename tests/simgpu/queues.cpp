@@ -9,14 +9,6 @@ namespace {
 constexpr uintptr_t kLegacyStream = 1;
 constexpr uintptr_t kPerThreadStream = 2;
 
-bool conflict(const Access& a, const Access& b) {
-  if (!a.writes && !b.writes) return false;
-  return std::any_of(a.physical.begin(), a.physical.end(), [&](const Range& mine) {
-    return std::any_of(b.physical.begin(), b.physical.end(),
-                       [&](const Range& theirs) { return mine.overlaps(theirs); });
-  });
-}
-
 // Whether an operation after the stream's first `skipped` has an access that matches.
 template <class Predicate>
 bool any_pending_access(const Stream& stream, uint64_t skipped, Predicate&& matches) {
@@ -27,6 +19,14 @@ bool any_pending_access(const Stream& stream, uint64_t skipped, Predicate&& matc
 }
 
 }  // namespace
+
+bool conflict(const Access& a, const Access& b) {
+  if (!a.writes && !b.writes) return false;
+  return std::any_of(a.physical.begin(), a.physical.end(), [&](const Range& mine) {
+    return std::any_of(b.physical.begin(), b.physical.end(),
+                       [&](const Range& theirs) { return mine.overlaps(theirs); });
+  });
+}
 
 Queues::Queues(int devices) {
   for (int device = 0; device < devices; ++device) null_streams_.push_back(&create_stream(device));
@@ -57,6 +57,7 @@ void Queues::enqueue(Stream& stream, Operation operation) {
 }
 
 void Queues::record(Event& event, Stream& stream) {
+  event.capture = 0;
   event.point = {&stream, stream.queued};
   event.ordered_after = stream.ordered_after;
   event.ordered_after[&stream] = stream.queued;

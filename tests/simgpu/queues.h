@@ -21,7 +21,10 @@ struct Access {
   Range addresses;
   std::vector<Range> physical;
   bool writes = false;
+  uint64_t times_mapped = 0;  // when it was captured
 };
+
+bool conflict(const Access& a, const Access& b);
 
 // An operation's place in a stream. Events are these too.
 struct Point {
@@ -39,7 +42,6 @@ struct Operation {
 struct Stream {
   int device = 0;
   bool destroyed = false;
-  bool capturing = false;
   bool stuck = false;
   uint64_t queued = 0;
   uint64_t finished = 0;
@@ -52,6 +54,7 @@ struct Event {
   int device = 0;
   Point point;
   Clock ordered_after;
+  uint64_t capture = 0;  // if it was last recorded in one, whose nodes the clock then counts
 
   bool finished() const { return !point.stream || point.stream->finished >= point.number; }
 };

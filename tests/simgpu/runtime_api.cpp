@@ -8,37 +8,14 @@
 #include <cstring>
 #include <utility>
 
-#include "machine.h"
+#include "calls.h"
 
 namespace {
 
-using simgpu::current_context;
-using simgpu::kOk;
-using simgpu::Machine;
-using simgpu::Status;
-using simgpu::Stream;
+using namespace simgpu;
+using namespace simgpu::runtime;
 
-thread_local int last_error = 0;
 thread_local void* launch_stream = nullptr;
-
-uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
-
-template <class Body>
-int query(const char* name, Body&& body) {
-  const Status status = simgpu::enter(name, body);
-  if (status != kOk && status != simgpu::kNotReady) last_error = status;
-  return status;
-}
-
-// Unlike the driver, the runtime starts a context when it needs one.
-template <class Body>
-int call(const char* name, Body&& body) {
-  return query(name, [&](Machine& machine) {
-    const int device = current_context() = std::max(current_context(), 0);
-    machine.context_started[static_cast<size_t>(device)] = true;
-    return body(machine, device);
-  });
-}
 
 int launch(void* stream) {
   return call("cudaLaunchKernel",
@@ -109,8 +86,10 @@ int cudaDeviceGetAttribute(int* out, int which, int device) {
   return cuDeviceGetAttribute(out, static_cast<CUdevice_attribute>(which), device);
 }
 int cudaDeviceCanAccessPeer(int* out, int device, int peer) {
-  *out = device != peer ? 1 : 0;
-  return kOk;
+  return query("cudaDeviceCanAccessPeer", [&](Machine& machine) {
+    *out = device != peer && machine.peer_access ? 1 : 0;
+    return kOk;
+  });
 }
 int cudaDeviceEnablePeerAccess(int peer, unsigned) {
   return call("cudaDeviceEnablePeerAccess", [&](Machine& machine, int device) {
@@ -136,11 +115,14 @@ int cudaMalloc(void** out, size_t size) {
     return status;
   });
 }
+int cudaMallocManaged(void** out, size_t size) { return cudaMalloc(out, size); }
 int cudaFree(void* pointer) {
   if (!pointer) return call("cudaFree(0)", [](Machine&, int) { return kOk; });
   return call("cudaFree", [&](Machine& machine, int device) {
     // PyTorch's default allocator relies on this.
     machine.synchronize_device(machine.memory.owner(address_of(pointer)).value_or(device));
+    machine.check_unused(machine.memory.plain_at(address_of(pointer)).value_or(Range{}),
+                         "cudaFree");
     return machine.memory.free_plain(address_of(pointer));
   });
 }
@@ -225,18 +207,6 @@ int cudaStreamWaitEvent(void* stream, void* event, unsigned) {
   return call("cudaStreamWaitEvent", [&](Machine& machine, int device) {
     return machine.wait_event(device, stream, event);
   });
-}
-int cudaStreamIsCapturing(void* handle, int* out) {
-  return call("cudaStreamIsCapturing", [&](Machine& machine, int device) {
-    return machine.with_stream(device, handle, [&](Stream& stream) {
-      *out = stream.capturing ? 1 : 0;
-      return kOk;
-    });
-  });
-}
-int cudaStreamGetCaptureInfo(void* stream, int* out) { return cudaStreamIsCapturing(stream, out); }
-int cudaStreamGetCaptureInfo_v2(void* stream, int* out) {
-  return cudaStreamIsCapturing(stream, out);
 }
 int cudaEventCreate(void** out) {
   return call("cudaEventCreate",

@@ -28,11 +28,16 @@ size_t simgpu_blocked_threads(void);
 void simgpu_fill(int device, void* stream, void* pointer, size_t bytes, uint64_t seed);
 void simgpu_verify(int device, void* stream, void* pointer, size_t bytes, uint64_t seed);
 
+/* Pins memory as a network card would, or with a negative `change` lets it go. 0 on success. */
+int simgpu_register(void* pointer, size_t bytes, int change);
+
 /* After `skip` successes, the next `times` calls of a name fail. NULL matches any driver call. */
 void simgpu_fail(const char* call, size_t skip, size_t times, int error);
 /* Driver calls fail with this probability, as out of memory or as an unknown error. */
 void simgpu_fail_randomly(uint64_t seed, double probability);
 void simgpu_stop_failing(void);
+/* While non-zero, none of the calling thread's calls is made to fail. */
+void simgpu_spare_this_thread(int spare);
 size_t simgpu_injected_failures(void);
 
 size_t simgpu_used(int device);

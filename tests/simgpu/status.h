@@ -10,10 +10,16 @@ enum Status : int {
   kInvalidDevice = 101,
   kInvalidContext = 201,
   kInvalidHandle = 400,
+  kIllegalState = 401,
   kNotReady = 600,
   kPeerAlreadyEnabled = 704,
+  kNotPermitted = 800,
   kNotSupported = 801,
   kIllegalInCapture = 900,
+  kCaptureInvalidated = 901,
+  kCaptureUnmatched = 903,
+  kCaptureUnjoined = 904,
+  kCaptureIsolation = 905,
   kUnknown = 999,
 };
 

@@ -1,0 +1,118 @@
+// The headroom, what a refused neighbour is given, and forks.
+// tests/python/test_neighbours.py tests the preloaded library that asks for it.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "api/handle.h"
+#include "device/release.h"
+#include "fixture.h"
+
+namespace tessalloc {
+namespace {
+
+class Neighbours : public AllocatorTest {
+ protected:
+  bool yields(size_t bytes, std::chrono::milliseconds patience = std::chrono::seconds(60)) const {
+    return yield_to_neighbour(allocator->device(0), bytes, patience);
+  }
+};
+
+TEST_F(Neighbours, IdlePagesServeBeforeTheHeadroomDoes) {
+  start(128 * kMiB, "headroom:32MiB,slack:1000%");
+  fragment(12, 8 * kMiB);
+  make(20 * kMiB);
+  EXPECT_EQ(reserved(), 96 * kMiB);
+}
+
+TEST_F(Neighbours, TheHeadroomCausesNoOomAndComesBack) {
+  for (const char* settings : {"headroom:32MiB", "headroom:32MiB,segments:plain"}) {
+    start(128 * kMiB, settings);
+    const Tensor kept = make(64 * kMiB);
+    drop({make(32 * kMiB), make(32 * kMiB)});
+    EXPECT_EQ(reserved(), 96 * kMiB) << settings;
+    drop(kept);
+  }
+  start(128 * kMiB, "headroom:1GiB");
+  drop(make(128 * kMiB));
+}
+
+TEST_F(Neighbours, AFreeUnderPendingWorkLeavesThatToTheNextRequest) {
+  start(128 * kMiB, "headroom:32MiB");
+  make(512);
+  simgpu_hold_work(1);
+  drop(make(126 * kMiB));
+  EXPECT_EQ(reserved(), 128 * kMiB);
+  finish(kDefaultStream);
+  make(512);
+  EXPECT_EQ(reserved(), 96 * kMiB);
+}
+
+TEST_F(Neighbours, AJobThatNeedsTheHeadroomOnEveryStepKeepsIt) {
+  start(128 * kMiB, "headroom:32MiB");
+  const auto step = [&] {
+    drop(make(120 * kMiB));
+    for (int i = 0; i < 50; ++i) drop(make(4 * kMiB));
+  };
+  step();
+  step();
+  const size_t calls = simgpu_memory_calls();
+  for (int i = 0; i < 200; ++i) step();
+  EXPECT_EQ(simgpu_memory_calls(), calls);
+  for (int i = 0; i < 10000; ++i) drop(make(4 * kMiB));
+  EXPECT_EQ(reserved(), 96 * kMiB);
+}
+
+TEST_F(Neighbours, GetWhatTheyLackAndTheHeadroomButNotTheWholeCache) {
+  start(128 * kMiB, "headroom:8MiB");
+  simgpu_hold_work(1);
+  const auto survivors = fragment(12, 10 * kMiB);
+  EXPECT_FALSE(yields(100 * kMiB));
+  EXPECT_EQ(reserved(), 120 * kMiB);
+  EXPECT_TRUE(yields(20 * kMiB));
+  EXPECT_EQ(reserved(), 100 * kMiB);
+  drop(survivors);
+}
+
+TEST_F(Neighbours, GetTheMemoryOfDestroyedGraphsOnly) {
+  start(64 * kMiB);
+  tessalloc_pool_retain(allocator, 0, {1, 0}, nullptr);
+  drop(make_in({1, 0}, 64 * kMiB, kDefaultStream));
+  EXPECT_FALSE(yields(8 * kMiB));
+  tessalloc_pool_release(allocator, 0, {1, 0});
+  EXPECT_TRUE(yields(8 * kMiB));
+}
+
+TEST_F(Neighbours, AreNotHeldUpForGoodByAStuckStream) {
+  start(64 * kMiB);
+  simgpu_set_stuck(0, nullptr, 1);
+  drop(make(64 * kMiB));
+  EXPECT_FALSE(yields(8 * kMiB, std::chrono::milliseconds(50)));
+  simgpu_set_stuck(0, nullptr, 0);
+  EXPECT_TRUE(yields(8 * kMiB));
+}
+
+TEST_F(Neighbours, TheChildOfAForkTouchesNeitherLocksNorDriver) {
+  start();
+  const Tensor tensor = make(8 * kMiB);
+  tessalloc_record_stream(allocator, tensor.pointer, new_stream());
+  Device& device = allocator->device(0);
+  const std::lock_guard as_if_by_another_thread(device.growth);
+  const std::lock_guard and_by_a_third(device.lock);
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    const size_t calls = simgpu_calls("cuCtxGetCurrent");
+    const bool quiet = tessalloc_free(allocator, tensor.pointer) == TESSALLOC_OK &&
+                       tessalloc_empty_cache(allocator) == TESSALLOC_OK &&
+                       tessalloc_pool_release(allocator, 0, {1, 0}) == TESSALLOC_OK &&
+                       try_allocate(1) == TESSALLOC_UNSUPPORTED;
+    tessalloc_destroy(allocator);
+    _exit(quiet && simgpu_calls("cuCtxGetCurrent") == calls ? 0 : 1);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
+}  // namespace
+}  // namespace tessalloc

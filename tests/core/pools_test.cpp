@@ -1,0 +1,309 @@
+#include <functional>
+#include <future>
+
+#include "fixture.h"
+#include "mirror.h"
+
+namespace tessalloc {
+namespace {
+
+using testing::HasSubstr;
+
+constexpr tessalloc_pool kPool = {1, 0};
+constexpr tessalloc_pool kOtherPool = {2, 0};
+
+class Pools : public AllocatorTest {
+ protected:
+  void start_busy(size_t capacity, const char* settings = "headroom:0") {
+    start(capacity, settings);
+    simgpu_hold_work(1);
+    capturing = new_stream();
+  }
+
+  CUgraph capture_unannounced(const std::function<void()>& work) const {
+    in_context(0,
+               [&] { cuStreamBeginCapture(handle_of(capturing), CU_STREAM_CAPTURE_MODE_GLOBAL); });
+    work();
+    CUgraph graph = nullptr;
+    in_context(0,
+               [&] { EXPECT_EQ(cuStreamEndCapture(handle_of(capturing), &graph), CUDA_SUCCESS); });
+    return graph;
+  }
+
+  CUgraph capture(tessalloc_pool pool, const std::function<void()>& work) const {
+    EXPECT_EQ(tessalloc_pool_retain(allocator, 0, pool, nullptr), TESSALLOC_OK);
+    EXPECT_EQ(tessalloc_pool_open(allocator, 0, pool), TESSALLOC_OK);
+    CUgraph graph = capture_unannounced(work);
+    EXPECT_EQ(tessalloc_pool_close(allocator, 0, pool), TESSALLOC_OK);
+    return graph;
+  }
+
+  // On a stream that the allocator has never seen.
+  static tessalloc_stream replay(CUgraph graph) {
+    const tessalloc_stream stream = new_stream();
+    in_context(0, [&] { cuGraphLaunch(reinterpret_cast<CUgraphExec>(graph), handle_of(stream)); });
+    return stream;
+  }
+
+  // Takes all that can be had, in sizes that make pages move, and flushes.
+  void churn() {
+    for (const size_t size : {3 * kMiB, 20 * kMiB, kMiB / 2}) {
+      std::vector<Tensor> all;
+      for (Tensor next{nullptr, size};
+           !tessalloc_allocate(allocator, size, kDefaultStream, &next.pointer);) {
+        all.emplace_back(next).fill();
+      }
+      drop(all);
+    }
+    ASSERT_EQ(tessalloc_empty_cache(allocator), TESSALLOC_OK);
+  }
+
+  void release(tessalloc_pool pool) const {
+    ASSERT_EQ(tessalloc_pool_release(allocator, 0, pool), TESSALLOC_OK);
+  }
+
+  tessalloc_stream capturing = {};
+};
+
+TEST_F(Pools, AGraphKeepsItsPagesThroughPressureAndFlushes) {
+  start_busy(128 * kMiB);
+  Tensor output;
+  CUgraph graph = capture(kPool, [&] {
+    drop({make_in(kPool, 30 * kMiB, capturing), make_in(kPool, 1000, capturing)});
+    output = make_in(kPool, 8 * kMiB, capturing);
+  });
+  churn();
+  EXPECT_EQ(reserved(), 32 * kMiB);
+  finish(replay(graph));
+  churn();
+  release(kPool);
+  churn();
+  EXPECT_EQ(reserved(), 30 * kMiB);  // the output's handle
+  drop(output);
+  churn();
+  EXPECT_EQ(reserved(), 0U);
+}
+
+TEST_F(Pools, GrowingSizesReuseTheSameAddresses) {
+  start_busy(128 * kMiB);
+  capture(kPool, [&] {
+    for (size_t size = 3 * kMiB; size <= 120 * kMiB; size += 9 * kMiB)
+      drop(make_in(kPool, size, capturing));
+  });
+  EXPECT_EQ(reserved(), 120 * kMiB);
+}
+
+TEST_F(Pools, GraphsShareOnlyAPoolThatTheyBothName) {
+  start_busy(128 * kMiB);
+  std::vector<void*> pointers;
+  for (const tessalloc_pool pool : {kPool, kPool, kOtherPool}) {
+    capture(pool, [&] {
+      const Tensor temporary = make_in(pool, 16 * kMiB, capturing);
+      pointers.push_back(temporary.pointer);
+      drop(temporary);
+    });
+  }
+  EXPECT_EQ(pointers[0], pointers[1]);
+  EXPECT_EQ(reserved(), 32 * kMiB);
+  release(kPool);
+  churn();
+  EXPECT_EQ(reserved(), 32 * kMiB);
+  release(kPool);
+  churn();
+  EXPECT_EQ(reserved(), 16 * kMiB);
+}
+
+TEST_F(Pools, ADestroyedGraphsPendingReplayIsWaitedFor) {
+  start_busy(64 * kMiB);
+  replay(capture(kPool, [&] { drop(make_in(kPool, 60 * kMiB, capturing)); }));
+  release(kPool);
+  drop(make(60 * kMiB));
+  EXPECT_EQ(stats().device_syncs, 1);
+}
+
+TEST_F(Pools, RecapturingWithoutAFlushNeverFillsTheDevice) {
+  start_busy(64 * kMiB);
+  for (uint64_t round = 1; round <= 20; ++round) {
+    replay(capture({round, 0}, [&] { drop(make_in({round, 0}, 24 * kMiB, capturing)); }));
+    release({round, 0});
+  }
+}
+
+TEST_F(Pools, BranchesOfACaptureShareNothing) {
+  start_busy(128 * kMiB);
+  const tessalloc_stream branch = new_stream();
+  CUgraph graph = capture(kPool, [&] {
+    const Tensor input = make_in(kPool, 8 * kMiB, capturing);
+    wait_for(branch, capturing);
+    drop(make_in(kPool, 8 * kMiB, branch));
+    input.verify(branch);
+    tessalloc_record_stream(allocator, input.pointer, branch);
+    drop(input);
+    drop(make_in(kPool, 8 * kMiB, capturing));
+    wait_for(capturing, branch);
+  });
+  finish(replay(graph));
+  finish(branch);
+  drop(make(512));
+  EXPECT_EQ(stats().active_blocks[TESSALLOC_ALL].current, 0);
+}
+
+TEST_F(Pools, ACaptureOnAFullDeviceBorrowsIdlePages) {
+  start_busy(128 * kMiB);
+  Mirror mirror(allocator);
+  const auto survivors = fragment(16, 8 * kMiB);
+  CUgraph graph = capture(kPool, [&] {
+    drop({make_in(kPool, 40 * kMiB, capturing), make_in(kPool, 100, capturing)});
+    drop(make(12 * kMiB));
+  });
+  mirror.check(0);
+  EXPECT_EQ(simgpu_unmapped_bytes(), 0U);
+  replay(graph);
+  churn();
+  replay(graph);
+  release(kPool);
+  drop(make(64 * kMiB));
+  mirror.check(0);
+  drop(survivors);
+}
+
+TEST_F(Pools, ARefusalLeavesTheCaptureValid) {
+  start_busy(64 * kMiB);
+  const tessalloc_stream gone = new_stream(0, false);
+  drop(make(40 * kMiB, gone));
+  capture(kPool, [&] {
+    void* pointer = nullptr;
+    EXPECT_EQ(tessalloc_pool_allocate(allocator, kPool, 40 * kMiB, capturing, nullptr, &pointer),
+              TESSALLOC_OUT_OF_MEMORY);
+    drop(make_in(kPool, 20 * kMiB, capturing));
+    EXPECT_EQ(try_allocate(40 * kMiB), TESSALLOC_OUT_OF_MEMORY);
+    EXPECT_THAT(tessalloc_last_error(),
+                HasSubstr("Private pools (CUDA graphs, MemPool) keep 20.00 MiB"));
+    EXPECT_EQ(tessalloc_empty_cache(allocator), TESSALLOC_OK);
+  });
+}
+
+TEST_F(Pools, OtherThreadsGoOnDuringACapture) {
+  start_busy(64 * kMiB);
+  const tessalloc_stream reader = new_stream();
+  capture(kPool, [&] {
+    drop(make_in(kPool, 8 * kMiB, capturing));
+    std::async(std::launch::async, [&] {
+      for (int i = 0; i < 20; ++i) {
+        const Tensor tensor = make(24 * kMiB);
+        tessalloc_record_stream(allocator, tensor.pointer, reader);
+        drop(tensor);
+      }
+    }).get();
+  });
+}
+
+TEST_F(Pools, AnOrdinaryBlockFreedInACaptureStaysWithTheGraph) {
+  start_busy(64 * kMiB);
+  const Tensor input = make(16 * kMiB, capturing);
+  finish(capturing);
+  CUgraph graph = capture(kPool, [&] { drop(input); });
+  churn();
+  replay(graph);
+  release(kPool);
+  drop(make(64 * kMiB));
+}
+
+TEST_F(Pools, ACaptureThatNobodyAnnouncedIsServedAndLeftAlone) {
+  start_busy(64 * kMiB);
+  drop(make(64 * kMiB));
+  CUgraph graph = capture_unannounced([&] { drop(make(16 * kMiB, capturing)); });
+  churn();
+  finish(replay(graph));
+  EXPECT_EQ(reserved(), 16 * kMiB);
+}
+
+TEST_F(Pools, ThousandsFitIntoTheAddressSpace) {
+  start_busy(80 * kGiB);
+  for (uint64_t id = 1; id <= 2500; ++id) {
+    ASSERT_EQ(tessalloc_pool_retain(allocator, 0, {id, 0}, nullptr), TESSALLOC_OK);
+    make_in({id, 0}, 2 * kMiB, capturing);
+    if (id == 1) simgpu_hold_work(0);
+  }
+  EXPECT_EQ(reserved(), 5000 * kMiB);
+}
+
+TEST_F(Pools, ABlockCanBeHadAgainAtItsAddress) {
+  start_busy(128 * kMiB);
+  ASSERT_EQ(tessalloc_pool_retain(allocator, 0, kPool, nullptr), TESSALLOC_OK);
+  for (const tessalloc_pool pool : {kPool, tessalloc_pool{}}) {
+    for (const size_t size : {size_t{700}, 100 * kKiB, 5 * kMiB}) {
+      const std::vector blocks = {make_in(pool, size, capturing), make_in(pool, size, capturing),
+                                  make_in(pool, size, capturing)};
+      void* again = nullptr;
+      const auto retake = [&](void* address) {
+        return tessalloc_pool_allocate(allocator, pool, size, capturing, address, &again);
+      };
+      EXPECT_EQ(retake(blocks[1].pointer), TESSALLOC_INVALID_ARGUMENT);
+      tessalloc_record_stream(allocator, blocks[1].pointer, kDefaultStream);
+      drop(blocks);
+      EXPECT_EQ(retake(static_cast<char*>(blocks[1].pointer) + 8), TESSALLOC_INVALID_ARGUMENT);
+      ASSERT_EQ(retake(blocks[1].pointer), TESSALLOC_OK) << tessalloc_last_error();
+      EXPECT_EQ(again, blocks[1].pointer);
+      EXPECT_NE(make_in(pool, size, capturing).pointer, again);
+    }
+  }
+}
+
+TEST_F(Pools, ASourceIsAskedAgainOnceIdlePagesHaveGone) {
+  start_busy(64 * kMiB);
+  const auto allocate = [](void*, size_t bytes) {
+    CUdeviceptr pointer = 0;
+    in_context(0, [&] { cuMemAlloc(&pointer, bytes); });
+    return reinterpret_cast<void*>(pointer);
+  };
+  const auto free = [](void*, void* pointer) {
+    in_context(0, [&] { cuMemFree(reinterpret_cast<CUdeviceptr>(pointer)); });
+  };
+  bool closed = false;
+  const tessalloc_source source{allocate, free,
+                                [](void* flag) { *static_cast<bool*>(flag) = true; }, &closed};
+  ASSERT_EQ(tessalloc_pool_retain(allocator, 0, kPool, &source), TESSALLOC_OK);
+  EXPECT_EQ(tessalloc_pool_retain(allocator, 0, kPool, &source), TESSALLOC_INVALID_ARGUMENT);
+  drop(make(64 * kMiB));
+  const Tensor outliving = make_in(kPool, 40 * kMiB, kDefaultStream);
+  EXPECT_EQ(reserved(), 64 * kMiB);
+  release(kPool);
+  churn();
+  EXPECT_FALSE(closed);
+  drop(outliving);
+  churn();
+  EXPECT_TRUE(closed);
+}
+
+TEST_F(Pools, OptionsGivePlainWholeOrSpareMemory) {
+  start_busy(64 * kMiB);
+  ASSERT_EQ(tessalloc_pool_retain(allocator, 0, kPool, nullptr), TESSALLOC_OK);
+  tessalloc_pool_set_option(allocator, 0, kPool, TESSALLOC_POOL_NO_SPLIT, 1);
+  drop(make_in(kPool, 40 * kMiB, kDefaultStream));
+  const Tensor whole = make_in(kPool, 3 * kMiB, kDefaultStream);
+  tessalloc_location location;
+  ASSERT_EQ(tessalloc_locate(allocator, whole.pointer, &location, sizeof location), TESSALLOC_OK);
+  EXPECT_EQ(location.plain_base, whole.pointer);
+  EXPECT_EQ(location.bytes, 40 * kMiB);
+  drop(whole);
+  EXPECT_EQ(try_allocate(30 * kMiB), TESSALLOC_OUT_OF_MEMORY);
+  tessalloc_pool_set_option(allocator, 0, kPool, TESSALLOC_POOL_USE_ON_OOM, 1);
+  EXPECT_EQ(make(30 * kMiB).pointer, whole.pointer);
+}
+
+TEST_F(Pools, MisuseIsNamed) {
+  start_busy(64 * kMiB);
+  void* pointer = nullptr;
+  EXPECT_EQ(tessalloc_pool_allocate(allocator, kPool, 1, capturing, nullptr, &pointer),
+            TESSALLOC_INVALID_ARGUMENT);
+  EXPECT_THAT(tessalloc_last_error(), HasSubstr("pool (1, 0) does not exist"));
+  EXPECT_EQ(tessalloc_pool_retain(allocator, 0, {}, nullptr), TESSALLOC_INVALID_ARGUMENT);
+  ASSERT_EQ(tessalloc_pool_retain(allocator, 0, kPool, nullptr), TESSALLOC_OK);
+  EXPECT_EQ(tessalloc_pool_close(allocator, 0, kPool), TESSALLOC_INVALID_ARGUMENT);
+  release(kPool);
+  EXPECT_EQ(tessalloc_pool_release(allocator, 0, kPool), TESSALLOC_INVALID_ARGUMENT);
+}
+
+}  // namespace
+}  // namespace tessalloc

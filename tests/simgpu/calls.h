@@ -1,0 +1,67 @@
+// How the entry points of the runtime and the driver get into the machine.
+#pragma once
+
+#include <cuda.h>
+
+#include <algorithm>
+#include <string>
+
+#include "machine.h"
+
+namespace simgpu {
+
+inline uintptr_t address_of(const void* pointer) { return reinterpret_cast<uintptr_t>(pointer); }
+
+namespace runtime {
+
+inline thread_local int last_error = 0;
+
+template <class Body>
+int query(const char* name, Body&& body) {
+  const Status status = enter(name, body);
+  if (status != kOk && status != kNotReady) last_error = status;
+  return status;
+}
+
+// Unlike the driver, the runtime starts a context when it needs one.
+template <class Body>
+int call(const char* name, Body&& body) {
+  return query(name, [&](Machine& machine) {
+    const int device = current_context() = std::max(current_context(), 0);
+    machine.context_started[static_cast<size_t>(device)] = true;
+    return body(machine, device);
+  });
+}
+
+}  // namespace runtime
+
+namespace driver {
+
+template <class Body>
+CUresult call(const char* name, Body&& body) {
+  return static_cast<CUresult>(enter(name, body));
+}
+
+template <class Body>
+CUresult call_in_context(const char* name, Body&& body) {
+  return call(name, [&](Machine& machine) {
+    if (machine.has_device(current_context())) return body(machine, current_context());
+    machine.violate(std::string(name) + " was called without a context");
+    return kInvalidContext;
+  });
+}
+
+// Any failure but a full device, or a forbidden kind of handle, is the caller's mistake.
+template <class Body>
+CUresult call_on_mappings(const char* name, Body&& body) {
+  return call(name, [&](Machine& machine) {
+    const Status status = machine.virtual_memory ? body(machine) : kNotSupported;
+    if (status != kOk && status != kOutOfMemory && status != kNotPermitted) {
+      machine.violate(std::string(name) + " broke the rules for its arguments");
+    }
+    return status;
+  });
+}
+
+}  // namespace driver
+}  // namespace simgpu
