@@ -1,34 +1,22 @@
 #include "torch_allocator.h"
 
+#include <c10/core/impl/GPUTrace.h>
+#include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDAFunctions.h>
-#include <c10/cuda/CUDAGuard.h>
+#include <c10/util/env.h>
 
 #include <algorithm>
 #include <cstdint>
+#include <iostream>
 #include <utility>
+
+#include "pool_source.h"
 
 namespace tessalloc::torch_ext {
 namespace {
 
-[[noreturn]] void fail(tessalloc_status status, const std::string& message) {
-  if (status == TESSALLOC_OUT_OF_MEMORY) C10_THROW_ERROR(OutOfMemoryError, message);
-  C10_THROW_ERROR(Error, "Tessalloc: " + message);
-}
-
-[[noreturn, gnu::noinline]] void fail(tessalloc_status status) {
-  fail(status, tessalloc_last_error());
-}
-
-void check(tessalloc_status status) {
-  if (C10_UNLIKELY(status != TESSALLOC_OK)) fail(status);
-}
-
-// PyTorch never destroys the streams of its pools, whose ids are odd. The default stream's id is 0,
-// and an external stream's is its handle (c10/cuda/CUDAStream.cpp, Note [StreamId assignment]).
-tessalloc_stream describe(c10::cuda::CUDAStream stream) {
-  const c10::StreamId id = stream.id();
-  return {id == 0 ? nullptr : stream.stream(), stream.device_index(), static_cast<int>(id & 1)};
-}
+using c10::impl::GPUTrace;
+using caching::CUDAAllocatorConfig;
 
 void copy_gauges(const tessalloc_gauge* from, c10::CachingAllocator::StatArray& to) {
   using c10::CachingAllocator::StatType;
@@ -40,21 +28,83 @@ void copy_gauges(const tessalloc_gauge* from, c10::CachingAllocator::StatArray& 
   }
 }
 
-}  // namespace
-
-TorchAllocator& TorchAllocator::instance() {
-  static auto* const allocator = new TorchAllocator;
-  return *allocator;
+size_t level(const tessalloc_gauge* gauges) {
+  return static_cast<size_t>(gauges[TESSALLOC_ALL].current);
 }
 
-void TorchAllocator::set_core(tessalloc_allocator* core) {
-  tessalloc_destroy(std::exchange(core_, core));
+c10::Device cuda(int index) { return {c10::kCUDA, static_cast<c10::DeviceIndex>(index)}; }
+
+// Asked without starting the device's context.
+size_t total_bytes(int device) {
+  cudaDeviceProp properties{};
+  C10_CUDA_CHECK(cudaGetDeviceProperties(&properties, device));
+  return properties.totalGlobalMem;
+}
+
+// Whether the profiler or the CUDA sanitizer is listening.
+bool is_traced() { return c10::memoryProfilingEnabled() || GPUTrace::get_trace(); }
+
+void report_to_profiler(void* pointer, const tessalloc_location& location, int sign) {
+  const tessalloc_stats stats = stats_of(location.device);
+  c10::reportMemoryUsageToProfiler(pointer, sign * static_cast<int64_t>(location.bytes),
+                                   level(stats.allocated_bytes), level(stats.reserved_bytes),
+                                   cuda(location.device));
+}
+
+// This is how tensors that other processes have finished with come back.
+void run_free_callbacks(void*) noexcept {
+  try {
+    auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
+    for (const std::string& name : registry->Keys()) registry->Create(name)->Execute();
+  } catch (const std::exception& error) {
+    std::cerr << std::string("tessalloc: warning: a free-memory callback failed: ") + error.what() +
+                     '\n';
+  }
+}
+
+}  // namespace
+
+void TorchAllocator::set_core(tessalloc_allocator* fresh) {
+  tessalloc_destroy(std::exchange(core, fresh));
+  observing_ = !history_.active();  // so that they are set
+  update_hooks();
+}
+
+void TorchAllocator::update_hooks() {
+  const std::lock_guard lock(mutex_);
+  if (std::exchange(observing_, history_.active()) == observing_) return;
+  const auto observe = [](void* history, const tessalloc_change* change) {
+    static_cast<History*>(history)->observe(*change);
+  };
+  const tessalloc_hooks hooks{observing_ ? +observe : nullptr, &run_free_callbacks, &history_};
+  check(tessalloc_set_hooks(core, &hooks));
+}
+
+void TorchAllocator::init(int device_count) {
+  if (device_count_.exchange(device_count) > 0) return;
+  never_cache_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
+  if (const double fraction = CUDAAllocatorConfig::per_process_memory_fraction(); fraction < 1) {
+    for (int device = 0; device < device_count; ++device) {
+      setMemoryFraction(fraction, static_cast<Device>(device));
+    }
+  }
+}
+
+c10::DataPtr TorchAllocator::own(void* pointer, Device device) {
+  return {pointer, pointer, &release, cuda(device)};
 }
 
 c10::DataPtr TorchAllocator::allocate(size_t bytes) {
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
-  void* pointer = allocate_on(bytes, describe(stream));
-  return {pointer, pointer, &release, c10::Device(c10::kCUDA, stream.device_index())};
+  return own(allocate_on(bytes, describe(stream)), stream.device_index());
+}
+
+c10::DataPtr TorchAllocator::allocate_at(size_t bytes, void* address) {
+  TORCH_CHECK(address || bytes == 0, "Could not allocate CUDA storage at exact address 0");
+  const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
+  const tessalloc_stream described = describe(stream);
+  return own(allocate_watched(bytes, described, routes_.pool_for(described), address),
+             stream.device_index());
 }
 
 void* TorchAllocator::raw_alloc_with_stream(size_t bytes, cudaStream_t stream) {
@@ -62,75 +112,145 @@ void* TorchAllocator::raw_alloc_with_stream(size_t bytes, cudaStream_t stream) {
 }
 
 inline void* TorchAllocator::allocate_on(size_t bytes, tessalloc_stream stream) {
+  if (C10_UNLIKELY(never_cache_ || !enabled_.load(std::memory_order_relaxed))) {
+    return uncached_.allocate(bytes);
+  }
+  if (C10_UNLIKELY(routes_.any() || history_.active() || is_traced())) {
+    return allocate_watched(bytes, stream, routes_.pool_for(stream), nullptr);
+  }
   void* pointer = nullptr;
-  const tessalloc_status status = tessalloc_allocate(core_, bytes, stream, &pointer);
-  if (C10_UNLIKELY(status != TESSALLOC_OK)) {
-    fail_allocation(status, bytes, static_cast<c10::DeviceIndex>(stream.device));
+  const tessalloc_status status = tessalloc_allocate(core, bytes, stream, &pointer);
+  if (C10_UNLIKELY(status != TESSALLOC_OK)) fail_allocation(status, bytes, stream, {});
+  return pointer;
+}
+
+void* TorchAllocator::allocate_watched(size_t bytes, tessalloc_stream stream, tessalloc_pool pool,
+                                       void* address) {
+  if (bytes == 0) return nullptr;
+  const History::Call call(history_, caching::RecordContext::STATE);
+  void* pointer = nullptr;
+  const tessalloc_status status =
+      tessalloc_pool_allocate(core, pool, bytes, stream, address, &pointer);
+  if (status != TESSALLOC_OK) fail_allocation(status, bytes, stream, pool);
+  if (c10::memoryProfilingEnabled()) report_to_profiler(pointer, locate(pointer), 1);
+  if (const auto* sanitizer = GPUTrace::get_trace()) {
+    (*sanitizer)->trace_gpu_memory_allocation(c10::kCUDA, reinterpret_cast<uintptr_t>(pointer));
   }
   return pointer;
 }
 
-void TorchAllocator::fail_allocation(tessalloc_status status, size_t bytes,
-                                     c10::DeviceIndex device) {
+void TorchAllocator::fail_allocation(tessalloc_status status, size_t bytes, tessalloc_stream stream,
+                                     tessalloc_pool pool) {
   const std::string message = tessalloc_last_error();  // before an observer can replace it
-  if (status == TESSALLOC_OUT_OF_MEMORY) {
-    std::unique_lock lock(mutex_);
-    const auto observers = observers_;
-    lock.unlock();
-    for (const auto& observer : observers) {
-      const auto [available, total] = getMemoryInfo(device);
-      observer(device, bytes, total, available);
+  if (const std::exception_ptr thrown = PoolSource::take_failure()) std::rethrow_exception(thrown);
+  if (status != TESSALLOC_OUT_OF_MEMORY) fail(status, message);
+
+  const auto device = static_cast<Device>(stream.device);
+  const auto [available, total] = getMemoryInfo(device);
+  const auto allowed = static_cast<size_t>(getMemoryFraction(device) * static_cast<double>(total));
+  const tessalloc_stats stats = stats_of(device);
+  // PyTorch keeps the device's free bytes where an address would be.
+  history_.add(caching::TraceEntry::OOM,
+               {{}, device, reinterpret_cast<void*>(available), bytes, stream.handle, pool});
+  c10::reportOutOfMemoryToProfiler(static_cast<int64_t>(bytes), level(stats.allocated_bytes),
+                                   level(stats.reserved_bytes), cuda(device));
+
+  std::unique_lock lock(mutex_);
+  const auto observers = oom_observers_;
+  TESSALLOC_SINCE_2_12(const auto rejection_observers = rejection_observers_;
+                       const bool rejected =
+                           CUDAAllocatorConfig::throw_on_cudamalloc_oom() && allowed < total;
+                       rejections_[device] += rejected;)
+  lock.unlock();
+  for (const auto& observer : observers) observer(device, bytes, allowed, available);
+  TESSALLOC_SINCE_2_12(if (rejected) {
+    for (const auto& observer : rejection_observers) {
+      observer(device, bytes, level(stats.reserved_bytes), total);
     }
-  }
+  })
   fail(status, message);
 }
 
-void TorchAllocator::release(void* pointer) { check(tessalloc_free(core_, pointer)); }
+void TorchAllocator::release(void* pointer) {
+  TorchAllocator& self = instance();
+  if (C10_UNLIKELY(self.history_.active() || is_traced())) return self.release_watched(pointer);
+  const tessalloc_status status = tessalloc_free(core, pointer);
+  if (C10_UNLIKELY(status != TESSALLOC_OK)) self.release_foreign(status, pointer);
+}
+
+void TorchAllocator::release_watched(void* pointer) {
+  const History::Call call(history_, caching::RecordContext::ALL);
+  tessalloc_location location;
+  const bool known = tessalloc_locate(core, pointer, &location, sizeof location) == TESSALLOC_OK;
+  if (const auto* sanitizer = GPUTrace::get_trace(); sanitizer && known) {
+    (*sanitizer)->trace_gpu_memory_deallocation(c10::kCUDA, reinterpret_cast<uintptr_t>(pointer));
+  }
+  const tessalloc_status status = tessalloc_free(core, pointer);
+  if (status != TESSALLOC_OK) return release_foreign(status, pointer);
+  if (known && c10::memoryProfilingEnabled()) report_to_profiler(pointer, location, -1);
+}
+
+void TorchAllocator::release_foreign(tessalloc_status status, void* pointer) {
+  uncached_.owns(pointer) ? uncached_.free(pointer) : fail(status);
+}
 
 void* TorchAllocator::getBaseAllocation(void* pointer, size_t* size) {
-  size_t bytes = 0;
-  check(tessalloc_block_size(core_, pointer, &bytes));
-  if (size) *size = bytes;
-  return pointer;
+  const tessalloc_location location = locate(pointer);
+  if (size) *size = location.plain_base ? location.plain_bytes : location.bytes;
+  return location.plain_base ? location.plain_base : pointer;
 }
 
 void TorchAllocator::recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
   // Tensors made from DLPack or a raw pointer are someone else's.
   if (data.get_deleter() != &release) return;
-  check(tessalloc_record_stream(core_, data.get_context(), describe(stream)));
+  const tessalloc_status status =
+      tessalloc_record_stream(core, data.get_context(), describe(stream));
+  // cudaFree waits for the device.
+  if (status != TESSALLOC_OK && !uncached_.owns(data.get_context())) fail(status);
 }
 
-void TorchAllocator::emptyCache(c10::MempoolId_t) { check(tessalloc_empty_cache(core_)); }
+void TorchAllocator::emptyCache(Pool pool) {
+  const History::Call call(history_, caching::RecordContext::ALL);
+  if (pool == Pool{0, 0}) return check(tessalloc_empty_cache(core));
+  for (int device = 0; device < device_count_; ++device) {
+    if (find_pool(device, pool)) check(tessalloc_trim_pools(core, device));
+  }
+}
 
-double TorchAllocator::getMemoryFraction(c10::DeviceIndex device) {
+double TorchAllocator::getMemoryFraction(Device device) {
   const std::lock_guard lock(mutex_);
   return fractions_.try_emplace(existing(device), 1.0).first->second;
 }
 
-void TorchAllocator::setMemoryFraction(double fraction, c10::DeviceIndex device) {
+void TorchAllocator::setMemoryFraction(double fraction, Device device) {
   TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction: ", fraction,
               ". Please set within [0, 1].");
-  const auto total = static_cast<double>(getMemoryInfo(existing(device)).second);
+  const auto total = static_cast<double>(total_bytes(existing(device)));
   const std::lock_guard lock(mutex_);
-  check(tessalloc_set_limit(core_, device,
+  check(tessalloc_set_limit(core, device,
                             fraction < 1 ? static_cast<size_t>(fraction * total) : SIZE_MAX));
   fractions_[device] = fraction;
 }
 
-void TorchAllocator::cacheInfo(c10::DeviceIndex device, size_t* largest_block) {
+void TorchAllocator::cacheInfo(Device device, size_t* largest_block) {
   size_t available = 0;
-  check(tessalloc_largest_available(core_, device, &available));
+  check(tessalloc_largest_available(core, device, &available));
   *largest_block = std::max(*largest_block, available);
 }
 
 void TorchAllocator::attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) {
   const std::lock_guard lock(mutex_);
-  observers_.push_back(std::move(observer));
+  oom_observers_.push_back(std::move(observer));
 }
 
-caching::DeviceStats TorchAllocator::getDeviceStats(c10::DeviceIndex device) {
-  tessalloc_stats ours;
-  check(tessalloc_get_stats(core_, existing(device), &ours, sizeof ours));
+TESSALLOC_SINCE_2_12(
+    void TorchAllocator::attachOomRejectionObserver(caching::OomRejectionObserver observer) {
+      const std::lock_guard lock(mutex_);
+      rejection_observers_.push_back(std::move(observer));
+    })
+
+caching::DeviceStats TorchAllocator::getDeviceStats(Device device) {
+  const tessalloc_stats ours = stats_of(existing(device));
   caching::DeviceStats stats;
   copy_gauges(ours.allocated_blocks, stats.allocation);
   copy_gauges(ours.allocated_bytes, stats.allocated_bytes);
@@ -144,42 +264,25 @@ caching::DeviceStats TorchAllocator::getDeviceStats(c10::DeviceIndex device) {
   stats.num_device_alloc = ours.reserved_handles[TESSALLOC_ALL].added;
   stats.num_device_free = ours.reserved_handles[TESSALLOC_ALL].removed;
   stats.max_split_size = -1;  // no limit, as the stock allocator reports it
+  TESSALLOC_SINCE_2_13(for (const tessalloc_pool_info& pool
+                            : pools_of(device)) {
+    copy_gauges(pool.reserved_bytes, stats.reserved_bytes_by_private_pools[to_torch(pool.pool)]);
+  })
+  TESSALLOC_SINCE_2_12(const std::lock_guard lock(mutex_);
+                       stats.num_oom_rejections = rejections_[device];)
   return stats;
 }
 
-void TorchAllocator::resetAccumulatedStats(c10::DeviceIndex device) {
-  check(tessalloc_reset_totals(core_, existing(device)));
+void TorchAllocator::resetAccumulatedStats(Device device) {
+  check(tessalloc_reset_totals(core, existing(device)));
+  TESSALLOC_SINCE_2_12(const std::lock_guard lock(mutex_); rejections_.erase(device);)
 }
 
-void TorchAllocator::resetPeakStats(c10::DeviceIndex device) {
-  check(tessalloc_reset_peaks(core_, existing(device)));
+void TorchAllocator::resetPeakStats(Device device) {
+  check(tessalloc_reset_peaks(core, existing(device)));
 }
 
-void TorchAllocator::copy_data(void* to, const void* from, size_t bytes) const {
-  C10_CUDA_CHECK(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToDevice));
-}
-
-void TorchAllocator::enablePeerAccess(c10::DeviceIndex accessor, c10::DeviceIndex owner) {
-  const c10::cuda::CUDAGuard guard(accessor);
-  const cudaError_t error = cudaDeviceEnablePeerAccess(owner, 0);
-  if (error == cudaErrorPeerAccessAlreadyEnabled) {
-    static_cast<void>(cudaGetLastError());
-  } else {
-    C10_CUDA_CHECK(error);
-  }
-  check(tessalloc_allow_peer(core_, owner, accessor));
-}
-
-cudaError_t TorchAllocator::memcpyAsync(void* to, int to_device, const void* from, int from_device,
-                                        size_t bytes, cudaStream_t stream, bool peer_access) {
-  // Without peer access, only the peer call reaches mapped memory on another device.
-  if (peer_access || to_device == from_device) {
-    return cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream);
-  }
-  return cudaMemcpyPeerAsync(to, to_device, from, from_device, bytes, stream);
-}
-
-c10::DeviceIndex TorchAllocator::existing(c10::DeviceIndex device) const {
+TorchAllocator::Device TorchAllocator::existing(Device device) const {
   TORCH_CHECK(device >= 0 && device < device_count_, "Invalid device argument ",
               static_cast<int>(device), ": there are ", device_count_.load(),
               " CUDA devices, or CUDA has not been initialised.");

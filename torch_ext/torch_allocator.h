@@ -2,30 +2,44 @@
 
 #include <atomic>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string>
+#include <unordered_set>
 #include <vector>
 
-#include "refused_features.h"
-#include "tessalloc/tessalloc.h"
+#include "core.h"
+#include "history.h"
+#include "pool_routes.h"
+#include "uncached.h"
 
 namespace tessalloc::torch_ext {
 
 // Translates between PyTorch and the C API, and holds no policy. There is one, and it is never
 // destroyed, because tensors are still freed while the process exits.
-class TorchAllocator final : public RefusedFeatures {
+class TorchAllocator final : public caching::CUDAAllocator {
  public:
-  static TorchAllocator& instance();
+  using Device = c10::DeviceIndex;
+  using Pool = c10::MempoolId_t;
+
+  static TorchAllocator& instance() {
+    static auto* const allocator = new TorchAllocator;
+    return *allocator;
+  }
 
   // Takes over a core that has served nothing yet, in place of another such.
-  static void set_core(tessalloc_allocator* core);
-  static tessalloc_allocator* core() { return core_; }
+  void set_core(tessalloc_allocator* fresh);
 
+  // torch_allocator.cpp: blocks, limits and figures.
   std::string name() override { return "tessalloc"; }
-  void init(int device_count) override { device_count_ = device_count; }
+  void init(int device_count) override;
   bool initialized() override { return device_count_ > 0; }
+  void enable(bool caching_on) override { enabled_ = caching_on; }
+  bool isEnabled() const override { return enabled_; }
 
   c10::DataPtr allocate(size_t bytes) override;
+  TESSALLOC_SINCE_2_13(c10::DataPtr allocateWithAddress(size_t bytes, void* address)
+                           override { return allocate_at(bytes, address); })
   c10::DeleterFnPtr raw_deleter() const override { return &release; }
   void* raw_alloc(size_t bytes) override { return allocate(bytes).release_context(); }
   void* raw_alloc_with_stream(size_t bytes, cudaStream_t stream) override;
@@ -34,34 +48,90 @@ class TorchAllocator final : public RefusedFeatures {
   using CUDAAllocator::recordStream;
   void recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) override;
 
-  void emptyCache(c10::MempoolId_t pool) override;
-  double getMemoryFraction(c10::DeviceIndex device) override;
-  void setMemoryFraction(double fraction, c10::DeviceIndex device) override;
-  void cacheInfo(c10::DeviceIndex device, size_t* largest_block) override;
+  void emptyCache(Pool pool) override;
+  double getMemoryFraction(Device device) override;
+  void setMemoryFraction(double fraction, Device device) override;
+  void cacheInfo(Device device, size_t* largest_block) override;
   void attachOutOfMemoryObserver(caching::OutOfMemoryObserver observer) override;
+  TESSALLOC_SINCE_2_12(void attachOomRejectionObserver(caching::OomRejectionObserver observer)
+                           override;)
 
-  caching::DeviceStats getDeviceStats(c10::DeviceIndex device) override;
-  void resetAccumulatedStats(c10::DeviceIndex device) override;
-  void resetPeakStats(c10::DeviceIndex device) override;
+  caching::DeviceStats getDeviceStats(Device device) override;
+  void resetAccumulatedStats(Device device) override;
+  void resetPeakStats(Device device) override;
 
+  // pools.cpp: graphs and MemPool.
+  void beginAllocateToPool(Device device, Pool pool,
+                           std::function<bool(cudaStream_t)> filter) override;
+  void endAllocateToPool(Device device, Pool pool) override;
+  void createOrIncrefPool(Device device, Pool pool, PoolAllocator allocator) override;
+  void releasePool(Device device, Pool pool) override;
+  int getPoolUseCount(Device device, Pool pool) override;
+  void setUseOnOOM(Device device, Pool pool TESSALLOC_SINCE_2_11(, bool on)) override;
+  void setNoSplit(Device device, Pool pool) override;
+  bool checkPoolLiveAllocations(Device device, Pool pool,
+                                const std::unordered_set<void*>& expected) override;
+  std::shared_ptr<caching::AllocatorState> getCheckpointState(Device device, Pool pool) override;
+  caching::CheckpointDelta setCheckpointPoolState(
+      Device device, std::shared_ptr<caching::AllocatorState> state) override;
+
+  // snapshots.cpp: what is held, and its history.
+  caching::SnapshotInfo snapshot(Pool pool TESSALLOC_SINCE_2_11(, bool with_traces)) override;
+  std::vector<caching::StreamSegmentSize> getExpandableSegmentSizes(Device device) override;
+  void recordHistory(bool enabled, caching::CreateContextFn gather, size_t most_entries,
+                     caching::RecordContext when,
+                     bool clear
+                         TESSALLOC_SINCE_2_11(, const std::vector<std::string>& skipped)) override;
+  bool isHistoryEnabled() override { return history_.recording(); }
+  void attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) override;
+  void recordAnnotation(const std::vector<std::pair<std::string, std::string>>& metadata) override;
+  void pushCompileContext(std::string& context) override;
+  void popCompileContext() override;
+  void setUserMetadata(const std::string& text) override { History::user_metadata() = text; }
+  std::string getUserMetadata() override { return History::user_metadata(); }
+  TESSALLOC_SINCE_2_12(Stack getContextForPointer(const void* pointer) override;)
+  TESSALLOC_SINCE_2_14(bool supportsUserMetadata() override { return true; })
+  TESSALLOC_SINCE_2_14(void annotateMemory(const void* pointer, const std::string& note) override;)
+
+  // sharing.cpp: other devices and processes.
   void copy_data(void* to, const void* from, size_t bytes) const override;
-  void enablePeerAccess(c10::DeviceIndex accessor, c10::DeviceIndex owner) override;
+  void enablePeerAccess(Device accessor, Device owner) override;
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t bytes,
                           cudaStream_t stream, bool peer_access) override;
+  caching::ShareableHandle shareIpcHandle(void* pointer) override;
+  std::shared_ptr<void> getIpcDevPtr(std::string handle) override;
 
  private:
   TorchAllocator() = default;
 
   static void release(void* pointer);
+  static c10::DataPtr own(void* pointer, Device device);
+  c10::DataPtr allocate_at(size_t bytes, void* address);
   void* allocate_on(size_t bytes, tessalloc_stream stream);
-  [[noreturn]] void fail_allocation(tessalloc_status status, size_t bytes, c10::DeviceIndex device);
-  c10::DeviceIndex existing(c10::DeviceIndex device) const;
+  void* allocate_watched(size_t bytes, tessalloc_stream stream, tessalloc_pool pool, void* address);
+  void release_watched(void* pointer);
+  void release_foreign(tessalloc_status status, void* pointer);
+  [[noreturn]] void fail_allocation(tessalloc_status status, size_t bytes, tessalloc_stream stream,
+                                    tessalloc_pool pool);
+  void update_hooks();
+  std::vector<caching::SegmentInfo> segments_of(Device device, Pool pool);
+  Device existing(Device device) const;
 
-  static inline tessalloc_allocator* core_ = nullptr;
+  caching::CUDAAllocator* const replaced_ = caching::get();
   std::atomic<int> device_count_{0};
+  std::atomic<bool> enabled_{true};
+  bool never_cache_ = false;
+  History history_;
+  PoolRoutes routes_;
+  Uncached uncached_;
+
   std::mutex mutex_;
-  std::map<c10::DeviceIndex, double> fractions_;
-  std::vector<caching::OutOfMemoryObserver> observers_;
+  bool observing_ = false;
+  std::map<Device, double> fractions_;
+  std::vector<caching::OutOfMemoryObserver> oom_observers_;
+  TESSALLOC_SINCE_2_12(std::vector<caching::OomRejectionObserver> rejection_observers_;)
+  TESSALLOC_SINCE_2_12(std::map<Device, int64_t> rejections_;)
+  std::vector<std::pair<Device, Device>> peers_;
 };
 
 }  // namespace tessalloc::torch_ext

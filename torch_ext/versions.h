@@ -2,16 +2,56 @@
 // middle of the table, so the shim is compiled against the very torch that loads it.
 #pragma once
 
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <torch/version.h>
 
-#if TORCH_VERSION_MAJOR != 2 || TORCH_VERSION_MINOR < 10 || TORCH_VERSION_MINOR > 11
-#error "Tessalloc supports torch 2.10 and 2.11"
+#include <memory>
+
+#if TORCH_VERSION_MAJOR != 2 || TORCH_VERSION_MINOR < 10 || TORCH_VERSION_MINOR > 14
+#error "Tessalloc supports torch 2.10 to 2.14"
 #endif
 
+// 2.11: snapshots without traces, actions left out of the history, the order of segments, pools
+// that own their allocator, and turning use_on_oom off.
 #if TORCH_VERSION_MINOR >= 11
 #define TESSALLOC_SINCE_2_11(...) __VA_ARGS__
-#define TESSALLOC_POOL_ALLOCATOR std::shared_ptr<CUDAAllocator>
+#define TESSALLOC_BEFORE_2_11(...)
 #else
 #define TESSALLOC_SINCE_2_11(...)
-#define TESSALLOC_POOL_ALLOCATOR CUDAAllocator*
+#define TESSALLOC_BEFORE_2_11(...) __VA_ARGS__
 #endif
+
+// 2.12: a live block's stack, and observers of requests over the memory fraction.
+#if TORCH_VERSION_MINOR >= 12
+#define TESSALLOC_SINCE_2_12(...) __VA_ARGS__
+#else
+#define TESSALLOC_SINCE_2_12(...)
+#endif
+
+// 2.13: allocation at an address, and each pool's reserved bytes. It also announces where a capture
+// begins and ends, which Tessalloc has no use for: on every version it asks the driver.
+#if TORCH_VERSION_MINOR >= 13
+#define TESSALLOC_SINCE_2_13(...) __VA_ARGS__
+#else
+#define TESSALLOC_SINCE_2_13(...)
+#endif
+
+// 2.14: notes on live blocks. Its headers need C++20; see tessalloc/_toolchain.py.
+#if TORCH_VERSION_MINOR >= 14
+#define TESSALLOC_SINCE_2_14(...) __VA_ARGS__
+#else
+#define TESSALLOC_SINCE_2_14(...)
+#endif
+
+namespace tessalloc::torch_ext {
+
+namespace caching = c10::cuda::CUDACachingAllocator;
+
+// 2.11 moved these out of the CUDA namespace.
+TESSALLOC_BEFORE_2_11(using caching::AnnotationEntry;)
+TESSALLOC_SINCE_2_11(using c10::CachingDeviceAllocator::AnnotationEntry;)
+
+TESSALLOC_BEFORE_2_11(using PoolAllocator = caching::CUDAAllocator*;)
+TESSALLOC_SINCE_2_11(using PoolAllocator = std::shared_ptr<caching::CUDAAllocator>;)
+
+}  // namespace tessalloc::torch_ext

@@ -70,6 +70,7 @@ def library() -> ctypes.CDLL:
     core.tessalloc_create.argtypes = [text, pointer]
     core.tessalloc_destroy.argtypes = [pointer]
     core.tessalloc_get_stats.argtypes = [pointer, ctypes.c_int, pointer, size]
+    core.tessalloc_is_ticket.argtypes = [text, size]
     core.tessalloc_parse_size.argtypes = [text, pointer]
     core.tessalloc_replay.argtypes = [pointer, size, text, size, size, pointer, pointer, size]
     return core

@@ -14,7 +14,7 @@ from pathlib import Path
 from tessalloc import _core, _toolchain
 from tessalloc._core import TessallocError
 
-SUPPORTED = ("2.10", "2.11")
+SUPPORTED = ("2.10", "2.11", "2.12", "2.13", "2.14")
 
 
 def _check_torch() -> None:
@@ -29,8 +29,8 @@ def _check_torch() -> None:
         raise TessallocError(f"torch {torch.__version__} is not a CUDA build. Install one: {cure}")
     if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED:
         raise TessallocError(
-            f"this Tessalloc supports torch {' and '.join(SUPPORTED)}, not {torch.__version__}. "
-            f"Upgrade Tessalloc, or run: {cure}"
+            f"this Tessalloc supports torch {SUPPORTED[0]} to {SUPPORTED[-1]}, "
+            f"not {torch.__version__}. Upgrade Tessalloc, or run: {cure}"
         )
 
 
@@ -41,14 +41,20 @@ def _cached_path() -> Path:
     c10_size = (_toolchain.torch_library_dir() / "libc10_cuda.so").stat().st_size
     build = (torch.__version__, torch.version.git_version, torch.version.cuda, c10_size)
     digest = hashlib.sha256(repr((build, platform.machine(), platform.libc_ver())).encode())
-    sources = sorted(_core.packaged("torch_ext").iterdir())
-    for source in (*sources, _core.packaged("include/tessalloc/tessalloc.h")):
-        digest.update(source.read_bytes())
+    for sources in ("torch_ext", "include/tessalloc"):
+        for source in sorted(_core.packaged(sources).iterdir()):
+            digest.update(source.read_bytes())
     folder = os.environ.get("TESSALLOC_CACHE_DIR") or Path(
         os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tessalloc"
     )
     name = f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
     return Path(folder).expanduser().absolute() / name
+
+
+def as_one_source() -> str:
+    """Nearly all the time goes into torch's headers, so they are read only once."""
+    sources = sorted(_core.packaged("torch_ext").glob("*.cpp"))
+    return "".join(f"#include <{source.name}>\n" for source in sources)
 
 
 def _compile(output: Path) -> None:
@@ -57,19 +63,22 @@ def _compile(output: Path) -> None:
     includes = (*_toolchain.torch_include_dirs(), *_toolchain.cuda_include_dirs())
     command = [
         *shlex.split(os.environ.get("CXX") or "c++"),
-        *("-std=c++17", "-O2", "-DNDEBUG", "-shared", "-fPIC", "-fno-plt", "-fvisibility=hidden"),
+        *_toolchain.compile_flags(torch.__version__),
+        *("-shared", "-fvisibility=hidden"),
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         f"-I{_core.packaged('include')}",
         *(f"-isystem{folder}" for folder in includes),
-        *map(str, sorted(_core.packaged("torch_ext").glob("*.cpp"))),
+        *(f"-I{_core.packaged('torch_ext')}", "-xc++", "-"),
         # All of these are loaded before the shim, so it needs no search path.
         *(f"-L{_core.packaged('lib')}", "-ltessalloc"),
         *(f"-L{_toolchain.torch_library_dir()}", "-lc10", "-lc10_cuda", "-ltorch_cuda"),
         *("-o", str(output)),
     ]
-    cure = "Install g++ 9 or later, or name a C++17 compiler in CXX"
+    cure = "Install g++ 11 or later, or name a C++20 compiler in CXX"
     try:
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        result = subprocess.run(
+            command, input=as_one_source(), capture_output=True, text=True, errors="replace"
+        )
     except OSError as error:
         raise TessallocError(f"cannot run the compiler {command[0]}: {error}. {cure}") from None
     if result.returncode != 0:

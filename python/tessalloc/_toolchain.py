@@ -27,6 +27,12 @@ def torch_include_dirs() -> list[Path]:
     return [include, include / "torch/csrc/api/include"]
 
 
+def compile_flags(torch_version: str) -> list[str]:
+    """For the shim, but for its folders and libraries. torch's headers need C++20 from 2.14."""
+    standard = 20 if int(torch_version.split(".")[1]) >= 14 else 17
+    return [f"-std=c++{standard}", "-O2", "-DNDEBUG", "-fPIC", "-fno-plt"]
+
+
 def _cuda_header_folders() -> Iterator[Path]:
     """Those that came with torch first, since they have its version."""
     packages = _torch_folder().parent

@@ -25,7 +25,12 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run a Python program, and its children, on Tessalloc",
-        usage="tessalloc run (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="tessalloc run [--no-retry] (SCRIPT | -m MODULE) [ARGS ...]",
+    )
+    run.add_argument(
+        "--no-retry",
+        action="store_true",
+        help="preload nothing, so that other libraries do not get idle pages when they run short",
     )
     run.add_argument("program", metavar="SCRIPT", help="or -m MODULE, or a command on the PATH")
 
@@ -52,9 +57,11 @@ def _parser() -> argparse.ArgumentParser:
 def _dispatch(arguments: list[str]) -> None:
     # All that follows `run` is the program's, flags included, so argparse must not see it.
     if arguments[:1] == ["run"]:
-        program = arguments[2:] if arguments[1:2] == ["--"] else arguments[1:]
+        retry = arguments[1:2] != ["--no-retry"]
+        program = arguments[1 if retry else 2 :]
+        program = program[1:] if program[:1] == ["--"] else program
         if program and program[0] not in ("-h", "--help"):
-            launch.run(program)
+            launch.run(program, retry)
     options = _parser().parse_args(arguments)
     if options.command == "replay":
         recording = replay.load(options.trace, options.device)

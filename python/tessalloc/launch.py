@@ -10,7 +10,30 @@ from typing import NoReturn
 from tessalloc import _core
 
 
-def run(arguments: list[str]) -> NoReturn:
+def _startup_folder() -> Path:
+    return _core.packaged("_startup/sitecustomize.py").parent
+
+
+def covers_children() -> bool:
+    """Whether a Python started from here gets Tessalloc by itself."""
+    return str(_startup_folder()) in os.environ.get("PYTHONPATH", "").split(os.pathsep)
+
+
+def _prepend(variable: str, entry: object) -> None:
+    inherited = os.environ.get(variable)
+    others = [path for path in inherited.split(os.pathsep) if path != str(entry)] if inherited else []
+    os.environ[variable] = os.pathsep.join([str(entry), *others])
+
+
+def _preload(library: Path) -> None:
+    if " " in str(library):  # which would split it in two
+        _prepend("LD_LIBRARY_PATH", library.parent)
+        _prepend("LD_PRELOAD", library.name)
+    else:
+        _prepend("LD_PRELOAD", library)
+
+
+def run(arguments: list[str], retry: bool = True) -> NoReturn:
     """Becomes the program, so that its exit status and signals need no forwarding."""
     _core.settings_text({})  # a typo in TESSALLOC_CONF should not wait for `import torch`
     first = arguments[0]
@@ -23,10 +46,9 @@ def run(arguments: list[str]) -> NoReturn:
             raise ValueError(f"{first}: no such script or command")
         command = [program, *arguments[1:]]
 
-    startup = str(_core.packaged("_startup/sitecustomize.py").parent)
-    inherited = os.environ.get("PYTHONPATH")
-    paths = [path for path in inherited.split(os.pathsep) if path != startup] if inherited else []
-    os.environ["PYTHONPATH"] = os.pathsep.join([startup, *paths])
+    _prepend("PYTHONPATH", _startup_folder())
+    if retry:
+        _preload(_core.packaged("lib/tessalloc/libtessalloc_retry.so"))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execv(command[0], command)

@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tessalloc import _core, _shim
+from tessalloc import _core, _shim, launch
 from tessalloc._core import TessallocError
 
 _installed_settings: str | None = None
@@ -63,8 +63,8 @@ def _install(settings: str) -> None:
     shim = _shim.load()
     core = _core.create(settings)
     if shim.tessalloc_torch_install(core):
-        if _installed_settings is None:
-            _refuse_capture_early()
+        if _installed_settings is None and not launch.covers_children():
+            _send_tickets()
         _installed_settings = settings
         return
     _core.library().tessalloc_destroy(core)
@@ -81,20 +81,34 @@ def _install(settings: str) -> None:
         )
 
 
-def _refuse_capture_early() -> None:
-    """The shim refuses too, but only after torch has switched streams and frozen the random
-    number generator, which a script that falls back to eager mode would inherit."""
+class _Ticket(bytes):
+    """A shared tensor's handle, which only Tessalloc can open. A spawned child does not repeat the
+    `install()` under its parent's `__main__` guard, so unpickling this does."""
+
+    def __reduce__(self) -> tuple[Callable[[bytes], bytes], tuple[bytes]]:
+        return _receive_ticket, (bytes(self),)
+
+
+def _receive_ticket(ticket: bytes) -> bytes:
+    try:
+        install()
+    except TessallocError as error:
+        raise TessallocError(
+            f"this CUDA tensor comes from a process on Tessalloc, and needs it here too: {error}"
+        ) from None
+    return ticket
+
+
+def _send_tickets() -> None:
     import torch
 
-    def refusing(method: Callable[..., None]) -> Callable[..., None]:
-        @functools.wraps(method)
-        def refuse(*_args: object, **_kwargs: object) -> None:
-            raise NotImplementedError(
-                "Tessalloc does not support CUDA graph capture yet. "
-                "Turn that off, or run this job without Tessalloc."
-            )
+    share = torch.UntypedStorage._share_cuda_
 
-        return refuse
+    @functools.wraps(share)
+    def share_ticket(storage: torch.UntypedStorage) -> tuple[Any, ...]:
+        device, handle, *rest = share(storage)
+        if handle and _core.library().tessalloc_is_ticket(handle, len(handle)):
+            handle = _Ticket(handle)
+        return device, handle, *rest
 
-    for owner, name in ((torch.cuda.graph, "__enter__"), (torch.cuda.CUDAGraph, "capture_begin")):
-        setattr(owner, name, refusing(getattr(owner, name)))
+    torch.UntypedStorage._share_cuda_ = share_ticket  # type: ignore[method-assign, assignment]
