@@ -30,6 +30,7 @@ add_subdirectory(allocator)
 
 if(TESSALLOC_BUILD_SIMGPU OR TESSALLOC_BUILD_TESTS)
   add_subdirectory(tests/simgpu)
+  add_subdirectory(tests/probes)
 endif()
 if(TESSALLOC_BUILD_TESTS)
   enable_testing()

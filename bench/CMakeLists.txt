@@ -1,8 +1,9 @@
 find_package(benchmark CONFIG REQUIRED)
 
 # Optimised like the shim that Python compiles for users, but with its classes visible to C++.
-add_library(torch_shim SHARED ../torch_ext/install.cpp ../torch_ext/torch_allocator.cpp)
-target_compile_options(torch_shim PRIVATE -O2 -fno-plt -fno-semantic-interposition)
+file(GLOB shim_sources CONFIGURE_DEPENDS ../torch_ext/*.cpp)
+add_library(torch_shim SHARED ${shim_sources})
+target_compile_options(torch_shim PUBLIC ${TESSALLOC_SHIM_FLAGS} -fno-semantic-interposition)
 target_include_directories(torch_shim INTERFACE ../torch_ext)
 target_include_directories(torch_shim SYSTEM PUBLIC
   ${TESSALLOC_TORCH_INCLUDE} ${TESSALLOC_CUDA_INCLUDE})

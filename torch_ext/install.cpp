@@ -1,5 +1,7 @@
 #include "install.h"
 
+#include <c10/cuda/CUDAAllocatorConfig.h>
+#include <c10/util/env.h>
 #include <torch/csrc/cuda/CUDAPluggableAllocator.h>
 
 #include <limits>
@@ -8,8 +10,26 @@
 
 using tessalloc::torch_ext::TorchAllocator;
 
+namespace {
+
+// PyTorch reads its settings when they are first needed, and asserts that a `backend` among them
+// names the current allocator. So they are read while that still holds.
+void read_backend_setting() {
+  for (const char* name : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {
+    if (c10::utils::get_env(name).value_or("").find("backend") == std::string::npos) continue;
+    try {
+      c10::cuda::CUDACachingAllocator::CUDAAllocatorConfig::instance();
+    } catch (const c10::Error&) {
+      return;  // PyTorch raises it again at the first use of CUDA
+    }
+  }
+}
+
+}  // namespace
+
 int tessalloc_torch_install(tessalloc_allocator* core) {
   if (c10::cuda::CUDACachingAllocator::get()->initialized()) return 0;
+  read_backend_setting();
   TorchAllocator* allocator = &TorchAllocator::instance();
   allocator->set_core(core);
   torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({allocator, [](auto*) {}});

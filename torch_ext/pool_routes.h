@@ -24,7 +24,8 @@ class PoolRoutes {
                   "beginAllocateToPool: already recording to mempool_id");
     }
     check(tessalloc_pool_retain(core, device, to_core(pool), nullptr));
-    check(tessalloc_pool_open(core, device, to_core(pool)));
+    check(tessalloc_pool_open(core, to_core(pool),
+                              describe(c10::cuda::getCurrentCUDAStream(device))));
     const std::lock_guard lock(mutex_);
     routes_.push_back({device, pool, std::move(filter)});
     any_ = true;

@@ -51,17 +51,6 @@ void report_to_profiler(void* pointer, const tessalloc_location& location, int s
                                    cuda(location.device));
 }
 
-// This is how tensors that other processes have finished with come back.
-void run_free_callbacks(void*) noexcept {
-  try {
-    auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
-    for (const std::string& name : registry->Keys()) registry->Create(name)->Execute();
-  } catch (const std::exception& error) {
-    std::cerr << std::string("tessalloc: warning: a free-memory callback failed: ") + error.what() +
-                     '\n';
-  }
-}
-
 }  // namespace
 
 void TorchAllocator::set_core(tessalloc_allocator* fresh) {
@@ -73,11 +62,39 @@ void TorchAllocator::set_core(tessalloc_allocator* fresh) {
 void TorchAllocator::update_hooks() {
   const std::lock_guard lock(mutex_);
   if (std::exchange(observing_, history_.active()) == observing_) return;
-  const auto observe = [](void* history, const tessalloc_change* change) {
-    static_cast<History*>(history)->observe(*change);
+  const auto observe = [](void*, const tessalloc_change* change) {
+    instance().history_.observe(*change);
   };
-  const tessalloc_hooks hooks{observing_ ? +observe : nullptr, &run_free_callbacks, &history_};
+  const tessalloc_hooks hooks{observing_ ? +observe : nullptr, [](void*) { instance().on_miss(); },
+                              nullptr};
   check(tessalloc_set_hooks(core, &hooks));
+}
+
+void TorchAllocator::on_miss() noexcept {
+  try {
+    // This is how tensors that other processes have finished with come back.
+    auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
+    for (const std::string& name : registry->Keys()) registry->Create(name)->Execute();
+
+    // These two settings can be changed at any time, and nobody is told.
+    double fraction = 1;
+    TESSALLOC_SINCE_2_12(if (CUDAAllocatorConfig::throw_on_cudamalloc_oom()) {
+      fraction = CUDAAllocatorConfig::per_process_memory_fraction();
+    })
+    const std::lock_guard lock(mutex_);
+    if (std::exchange(rejection_fraction_, fraction) == fraction) return;
+    for (int device = 0; device < device_count_; ++device) apply_limit(static_cast<Device>(device));
+  } catch (const std::exception& error) {
+    std::cerr << std::string("tessalloc: warning: before growing: ") + error.what() + '\n';
+  }
+}
+
+void TorchAllocator::apply_limit(Device device) {
+  const double fraction =
+      std::min(fractions_.try_emplace(device, 1.0).first->second, rejection_fraction_);
+  const auto total = static_cast<double>(total_bytes(device));
+  check(tessalloc_set_limit(core, device,
+                            fraction < 1 ? static_cast<size_t>(fraction * total) : SIZE_MAX));
 }
 
 void TorchAllocator::init(int device_count) {
@@ -158,8 +175,8 @@ void TorchAllocator::fail_allocation(tessalloc_status status, size_t bytes, tess
   std::unique_lock lock(mutex_);
   const auto observers = oom_observers_;
   TESSALLOC_SINCE_2_12(const auto rejection_observers = rejection_observers_;
-                       const bool rejected =
-                           CUDAAllocatorConfig::throw_on_cudamalloc_oom() && allowed < total;
+                       const bool rejected = CUDAAllocatorConfig::throw_on_cudamalloc_oom() &&
+                                             (allowed < total || rejection_fraction_ < 1);
                        rejections_[device] += rejected;)
   lock.unlock();
   for (const auto& observer : observers) observer(device, bytes, allowed, available);
@@ -225,11 +242,9 @@ double TorchAllocator::getMemoryFraction(Device device) {
 void TorchAllocator::setMemoryFraction(double fraction, Device device) {
   TORCH_CHECK(fraction >= 0 && fraction <= 1, "invalid fraction: ", fraction,
               ". Please set within [0, 1].");
-  const auto total = static_cast<double>(total_bytes(existing(device)));
   const std::lock_guard lock(mutex_);
-  check(tessalloc_set_limit(core, device,
-                            fraction < 1 ? static_cast<size_t>(fraction * total) : SIZE_MAX));
-  fractions_[device] = fraction;
+  fractions_[existing(device)] = fraction;
+  apply_limit(device);
 }
 
 void TorchAllocator::cacheInfo(Device device, size_t* largest_block) {

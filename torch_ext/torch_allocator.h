@@ -114,6 +114,8 @@ class TorchAllocator final : public caching::CUDAAllocator {
   [[noreturn]] void fail_allocation(tessalloc_status status, size_t bytes, tessalloc_stream stream,
                                     tessalloc_pool pool);
   void update_hooks();
+  void on_miss() noexcept;
+  void apply_limit(Device device);
   std::vector<caching::SegmentInfo> segments_of(Device device, Pool pool);
   Device existing(Device device) const;
 
@@ -131,6 +133,7 @@ class TorchAllocator final : public caching::CUDAAllocator {
   std::vector<caching::OutOfMemoryObserver> oom_observers_;
   TESSALLOC_SINCE_2_12(std::vector<caching::OomRejectionObserver> rejection_observers_;)
   TESSALLOC_SINCE_2_12(std::map<Device, int64_t> rejections_;)
+  double rejection_fraction_ = 1;  // PyTorch's setting, while it asks for rejections
   std::vector<std::pair<Device, Device>> peers_;
 };
 

@@ -57,23 +57,28 @@ def as_one_source() -> str:
     return "".join(f"#include <{source.name}>\n" for source in sources)
 
 
+def compile_command(version: str, includes: list[Path], libraries: Path, output: Path) -> list[str]:
+    """For that torch. It reads `as_one_source()` from its input."""
+    return [
+        *shlex.split(os.environ.get("CXX") or "c++"),
+        *_toolchain.compile_flags(version),
+        *("-shared", "-fvisibility=hidden"),
+        *(f"-I{_core.packaged(folder)}" for folder in ("include", "torch_ext")),
+        *(f"-isystem{folder}" for folder in (*includes, *_toolchain.cuda_include_dirs())),
+        *("-xc++", "-"),
+        # All of these are loaded before the shim, so it needs no search path.
+        *(f"-L{_core.packaged('lib')}", "-ltessalloc"),
+        *(f"-L{libraries}", "-lc10", "-lc10_cuda", "-ltorch_cuda"),
+        *("-o", str(output)),
+    ]
+
+
 def _compile(output: Path) -> None:
     import torch
 
-    includes = (*_toolchain.torch_include_dirs(), *_toolchain.cuda_include_dirs())
-    command = [
-        *shlex.split(os.environ.get("CXX") or "c++"),
-        *_toolchain.compile_flags(torch.__version__),
-        *("-shared", "-fvisibility=hidden"),
-        f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
-        f"-I{_core.packaged('include')}",
-        *(f"-isystem{folder}" for folder in includes),
-        *(f"-I{_core.packaged('torch_ext')}", "-xc++", "-"),
-        # All of these are loaded before the shim, so it needs no search path.
-        *(f"-L{_core.packaged('lib')}", "-ltessalloc"),
-        *(f"-L{_toolchain.torch_library_dir()}", "-lc10", "-lc10_cuda", "-ltorch_cuda"),
-        *("-o", str(output)),
-    ]
+    folders = (_toolchain.torch_include_dirs(), _toolchain.torch_library_dir())
+    command = compile_command(torch.__version__, *folders, output)
+    command.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     cure = "Install g++ 11 or later, or name a C++20 compiler in CXX"
     try:
         result = subprocess.run(

@@ -21,7 +21,9 @@ def covers_children() -> bool:
 
 def _prepend(variable: str, entry: object) -> None:
     inherited = os.environ.get(variable)
-    others = [path for path in inherited.split(os.pathsep) if path != str(entry)] if inherited else []
+    others = (
+        [path for path in inherited.split(os.pathsep) if path != str(entry)] if inherited else []
+    )
     os.environ[variable] = os.pathsep.join([str(entry), *others])
 
 

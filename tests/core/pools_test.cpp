@@ -32,7 +32,7 @@ class Pools : public AllocatorTest {
 
   CUgraph capture(tessalloc_pool pool, const std::function<void()>& work) const {
     EXPECT_EQ(tessalloc_pool_retain(allocator, 0, pool, nullptr), TESSALLOC_OK);
-    EXPECT_EQ(tessalloc_pool_open(allocator, 0, pool), TESSALLOC_OK);
+    EXPECT_EQ(tessalloc_pool_open(allocator, pool, capturing), TESSALLOC_OK);
     CUgraph graph = capture_unannounced(work);
     EXPECT_EQ(tessalloc_pool_close(allocator, 0, pool), TESSALLOC_OK);
     return graph;
@@ -119,6 +119,18 @@ TEST_F(Pools, ADestroyedGraphsPendingReplayIsWaitedFor) {
   release(kPool);
   drop(make(60 * kMiB));
   EXPECT_EQ(stats().device_syncs, 1);
+}
+
+TEST_F(Pools, AFailedCaptureThatIsNeverClosedHoldsNothingUp) {
+  start_busy(64 * kMiB);
+  tessalloc_pool_retain(allocator, 0, kOtherPool, nullptr);
+  tessalloc_pool_open(allocator, kOtherPool, capturing);
+  replay(capture(kPool, [&] { drop(make_in(kPool, 60 * kMiB, capturing)); }));
+  release(kPool);
+  // Another thread cannot know that no capture is about to begin.
+  EXPECT_EQ(std::async(std::launch::async, [&] { return try_allocate(60 * kMiB); }).get(),
+            TESSALLOC_OUT_OF_MEMORY);
+  drop(make(60 * kMiB));
 }
 
 TEST_F(Pools, RecapturingWithoutAFlushNeverFillsTheDevice) {

@@ -151,7 +151,7 @@ class Program {
     });
     const tessalloc_status status = tessalloc_pool_retain(allocator_, device, graph.pool, nullptr);
     if (status != TESSALLOC_OK) return accept(status);
-    ASSERT_EQ(tessalloc_pool_open(allocator_, device, graph.pool), TESSALLOC_OK);
+    ASSERT_EQ(tessalloc_pool_open(allocator_, graph.pool, capturing), TESSALLOC_OK);
     without_failures(
         device, [&] { cuStreamBeginCapture(handle_of(capturing), CU_STREAM_CAPTURE_MODE_GLOBAL); });
     std::vector<Tensor> temporaries;

@@ -110,7 +110,7 @@ TEST_F(Sharing, AnImportIsUnmappedBehindItsWorkAndNeverInACapture) {
   simgpu_fill(0, unknown.handle, base, 4 * kMiB, 1);
   const size_t mappings = simgpu_mappings();
   tessalloc_pool_retain(allocator, 0, {1, 0}, nullptr);
-  tessalloc_pool_open(allocator, 0, {1, 0});
+  tessalloc_pool_open(allocator, {1, 0}, new_stream(0, false));
   close(base);
   EXPECT_EQ(simgpu_mappings(), mappings);
   tessalloc_pool_close(allocator, 0, {1, 0});

@@ -1,12 +1,16 @@
 """Checks on a real GPU what a simulated one cannot show. scripts/gpu-check builds and starts it."""
 
 import argparse
+import contextlib
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import torch
+
 import peers
+import probes
 import simgpu
 from peers import DEFAULT, EXPANDABLE, PEERS, TESSALLOC, print_table
 
@@ -18,12 +22,19 @@ class Session:
     def __init__(self, rehearsal, seconds):
         self.rehearsal = rehearsal
         self.deadline = time.monotonic() + seconds
-        self.environment = simgpu.environment() if rehearsal else {}
+        self.environment = simgpu.environment(devices=2) if rehearsal else {}
         self.failed = False
 
     def report(self, peer, *arguments, **variables):
         left = max(0.01, self.deadline - time.monotonic())
         return peers.report(peer, arguments, self.environment | variables, timeout=left)
+
+    @contextlib.contextmanager
+    def step(self, name):
+        try:
+            yield
+        except (RuntimeError, subprocess.SubprocessError) as error:
+            self.judge(name, False, error, needs_arithmetic=False)
 
     def judge(self, claim, holds, evidence, needs_arithmetic=True):
         if self.rehearsal and needs_arithmetic:
@@ -57,6 +68,48 @@ def check_losses(session):
     informative = len(set(ours["losses"])) == len(ours["losses"])
     evidence = f"{len(ours['losses'])} steps, last {stock['losses'][-1]} and {ours['losses'][-1]}"
     session.judge("losses and weights are bit-identical", same and informative, evidence)
+
+
+def check_graphs(session):
+    variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "TESSALLOC_CONF": "slack:0,page_size:2MiB"}
+    # The tests compile on the simulated GPU already, and it is slow.
+    for how in ("callables",) if session.rehearsal else ("callables", "compile"):
+        arguments = (HERE / "graphs.py", how)
+        stock, ours = (
+            session.report(peer, *arguments, **variables) for peer in (DEFAULT, TESSALLOC)
+        )
+        stressed = ours["pools"] > 0 and ours["remapped_bytes"] > 0 and not ours["skipped_graphs"]
+        evidence = f"{ours['pools']} pools, {ours['remapped_bytes']} B remapped"
+        session.judge(
+            f"graphs ({how}) ran beside remapping", stressed, evidence, needs_arithmetic=False
+        )
+        same = stock["losses"] == ours["losses"] and len(set(ours["losses"])) > 1
+        evidence = f"last {stock['losses'][-1]} and {ours['losses'][-1]}"
+        session.judge(
+            "their losses are bit-identical", same and ours["bystanders_intact"], evidence
+        )
+
+
+def check_features(session):
+    for library in ("neighbour", "static_neighbour"):
+        probes.build(library)
+    gpus = 2 if session.rehearsal else min(2, torch.cuda.device_count())
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    for claim, arguments in (
+        ("pools, history and peer copies", [HERE / "pools.py"]),
+        ("tensors cross to another process", [HERE / "sharing.py"]),
+        (
+            f"NCCL, DDP and FSDP on {gpus} GPU(s)",
+            [*torchrun, f"--nproc-per-node={gpus}", HERE / "ranks.py"],
+        ),
+    ):
+        with session.step(claim):
+            found = session.report(TESSALLOC, *arguments, SIMGPU_COPY_MIB="64", SIMGPU_MIB="1024")
+            session.judge(claim, all(found.values()), found, needs_arithmetic=False)
+    errors = session.report(TESSALLOC, HERE / "neighbours.py")
+    session.judge(
+        "neighbours get idle pages", not any(errors.values()), errors, needs_arithmetic=False
+    )
 
 
 def time_driver_calls(session):
@@ -101,11 +154,10 @@ def main():
     if not gpu:
         sys.exit("torch sees no GPU here. --rehearse walks through the steps on the simulated one.")
     print(f"On {gpu}\n")
-    for step in (check_aliases, check_contents, check_losses, time_driver_calls, time_steps):
-        try:
+    checks = (check_aliases, check_contents, check_losses, check_features, check_graphs)
+    for step in (*checks, time_driver_calls, time_steps):
+        with session.step(step.__name__):
             step(session)
-        except (RuntimeError, subprocess.TimeoutExpired) as error:
-            session.judge(step.__name__, False, error, needs_arithmetic=False)
     sys.exit(int(session.failed))
 
 

@@ -96,9 +96,13 @@ def test_a_c_program_finds_the_package(command, script, tmp_path):
     assert succeeded(run(tmp_path / "out/user", env=simgpu.environment())) == "1024"
 
 
-def test_the_real_gpu_command_gets_through_a_rehearsal():
-    result = run(ROOT / "scripts/gpu-check", "--rehearse", env={"PYTHON": sys.executable})
+def test_the_real_gpu_command_gets_through_a_rehearsal(tmp_path):
+    result = run(
+        ROOT / "scripts/gpu-check",
+        "--rehearse",
+        env={"PYTHON": sys.executable, "TMPDIR": str(tmp_path)},
+    )
     output = succeeded(result)
-    assert (output.count("PASS"), output.count("not judged")) == (2, 3)
+    assert (output.count("PASS"), output.count("not judged")) == (7, 4)
     assert "set access, busy" in output
     assert "| graphs" in output

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -14,7 +13,7 @@ NO_REAL_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
 def test_the_allocator_inside_torch():
-    inner = Path(__file__).with_name("in_torch.py")
+    inner = simgpu.ROOT / "tests/in_torch"
     device = simgpu.environment(mib=1024, devices=2, copy_mib=64)
     result = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", inner, env=device)
     assert "passed" in succeeded(result)
@@ -141,3 +140,29 @@ def test_a_real_snapshot_replays(python_on_gpu, tmp_path):
     """
     peak = int(succeeded(python_on_gpu(source)))
     assert json.loads(succeeded(cli("replay", dump, "--json")))["peak_live_bytes"] == peak
+
+
+def test_graph_trees_record_replay_and_restore_checkpoints(tmp_path):
+    variables = simgpu.environment() | {
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path),
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",
+        "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+    }
+    result = cli("run", simgpu.ROOT / "tests/gpu/graphs.py", "compile", env=variables)
+    found = json.loads(succeeded(result))
+    assert (found["pools"], found["skipped_graphs"]) == (1, 0)
+    assert found["checkpoints"] > 0
+    assert found["remapped_bytes"] > 0
+
+
+def test_pytorchs_own_limit_is_honoured_without_starting_other_devices(python_on_gpu):
+    source = """
+        import pytest, simgpu, torch, tessalloc
+        tessalloc.install()
+        with pytest.raises(torch.OutOfMemoryError, match="256.00 MiB allowed"):
+            torch.empty(300 << 20, dtype=torch.uint8, device="cuda:1")
+        assert torch.cuda.memory_snapshot() == []
+        assert not simgpu.controls().simgpu_context_started(2)
+    """
+    variables = {"PYTORCH_ALLOC_CONF": "backend:native,per_process_memory_fraction:0.25"}
+    succeeded(python_on_gpu(source, variables, mib=1024, devices=3))

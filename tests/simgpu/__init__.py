@@ -11,15 +11,15 @@ ROOT = Path(__file__).resolve().parents[2]
 _COUNTERS = ("used", "peak", "calls", "memory_calls", "unmapped_bytes", "host_waits")
 
 
-def build_target(target: str, option: str, version: str) -> Path:
+def build_target(target: str, option: str, version: str, name: str | None = None) -> Path:
     """Builds a CMake target against the installed torch, and returns its build folder."""
-    folder = ROOT / "build" / f"{target}-{version}"
+    folder = ROOT / "build" / f"{name or target}-{version}"
     options = (f"-D{option}=ON", f"-DTESSALLOC_PYTHON={sys.executable}")
     for command in (
         ("cmake", "-S", ROOT, "-B", folder, *options),
         ("cmake", "--build", folder, "--target", target, "--parallel", str(os.cpu_count())),
     ):
-        subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+        subprocess.run(command, check=True, stdout=subprocess.DEVNULL, cwd=ROOT)
     return folder
 
 

@@ -48,10 +48,11 @@ TESSALLOC_API tessalloc_status tessalloc_pool_set_option(tessalloc_allocator* al
                                                          tessalloc_pool_option option, int on);
 
 /* Bracket the time in which a graph may be captured into the pool, from before the capture begins
- * until after it ends. Meanwhile the device is not synchronised, and other blocks that a capturing
- * stream lets go of stay untouched for as long as the pool has a user. */
-TESSALLOC_API tessalloc_status tessalloc_pool_open(tessalloc_allocator* allocator, int device,
-                                                   tessalloc_pool pool);
+ * until after it ends; `stream` is where it would begin. Meanwhile the device is not synchronised
+ * unless it is certain that nothing is capturing, and other blocks that a capturing stream lets go
+ * of stay untouched for as long as the pool has a user. */
+TESSALLOC_API tessalloc_status tessalloc_pool_open(tessalloc_allocator* allocator,
+                                                   tessalloc_pool pool, tessalloc_stream stream);
 TESSALLOC_API tessalloc_status tessalloc_pool_close(tessalloc_allocator* allocator, int device,
                                                     tessalloc_pool pool);
 

@@ -52,13 +52,13 @@ tessalloc_status tessalloc_pool_set_option(tessalloc_allocator* allocator, int d
   });
 }
 
-tessalloc_status tessalloc_pool_open(tessalloc_allocator* allocator, int device,
-                                     tessalloc_pool pool) {
+tessalloc_status tessalloc_pool_open(tessalloc_allocator* allocator, tessalloc_pool pool,
+                                     tessalloc_stream stream) {
   return guarded([&] {
-    Device& open = checked(allocator).device(device);
+    Device& open = checked(allocator).device(stream.device);
     const Growing growing(open);  // so that no other thread is about to synchronise
     const std::lock_guard lock(open.lock);
-    open.pools.open(pool);
+    open.pools.open(pool, open.streams.get(open.driver, stream));
   });
 }
 

@@ -12,14 +12,15 @@ using Clock = std::chrono::steady_clock;
 
 // Makes what is finished with reusable, and waits for nothing.
 void gather(Device& device, Stream* caller) {
-  if (!device.in_capture(caller)) device.pools.release_abandoned();
   const std::vector<Block*> unheld = device.pools.take_unheld();
-  const std::lock_guard lock(device.lock);
+  std::unique_lock lock(device.lock);
   for (Block* block : unheld) device.ledger.let_go(block);
   device.streams.refresh(caller, true);
   device.ledger.recycle_finished();
   device.ledger.arenas.dissolve_empty_slabs();
   for (Heap& heap : device.heaps) heap.drop_empty_bins();
+  lock.unlock();
+  if (!device.in_capture(caller)) device.pools.release_abandoned();
 }
 
 // Returns how much is still lacking.
@@ -98,7 +99,8 @@ void empty_cache(Device& device) {
 
 void trim_pools(Device& device) {
   const Growing growing(device);
-  if (!device.in_capture(nullptr)) wait_and_gather(device, nullptr);
+  if (device.in_capture(nullptr)) return;
+  device.pools.any_abandoned_memory() ? wait_and_gather(device, nullptr) : gather(device, nullptr);
 }
 
 bool yield_to_neighbour(Device& device, size_t bytes, std::chrono::milliseconds patience) {
@@ -125,13 +127,14 @@ void restore_headroom_if_due(Device& device, Headroom::Occasion occasion,
                              std::unique_lock<SpinLock>& lock) {
   const size_t spare = saturating_sub(device.reserved_bytes.current(),
                                       device.with_slack(device.ledger.active_bytes()));
-  if (!device.headroom.is_due(occasion, spare) || device.driver.captures > 0) return;
+  if (!device.headroom.is_due(occasion, spare) || device.driver.capture_may_hide()) return;
   lock.unlock();
   // Unmapping may stall behind pending work.
   if (occasion == Headroom::kFree && device.streams.any_busy(device.lock, nullptr)) return;
   const Growing growing(device, std::try_to_lock);
   if (!growing) return;
   succeeds([&] {
+    if (device.streams.any_capturing(device.lock, device.driver, nullptr)) return;
     const size_t owed = saturating_sub(device.headroom.bytes(), device.driver.available_bytes());
     {
       const std::lock_guard refreshing(device.lock);

@@ -62,7 +62,11 @@ Block* take_at(Device& device, tessalloc_pool pool, Address address, size_t size
     for (Heap& heap : heaps) block = block ? block : claim_at(heap, address, size, stream);
     return block;
   };
-  if (!same(pool, kNoPool)) return take_from(device.pools.in_use(pool).heaps());
+  if (!same(pool, kNoPool)) {
+    PrivatePool& found = device.pools.in_use(pool);
+    found.in_graph = found.in_graph || stream.capturing();
+    return take_from(found.heaps());
+  }
   if (Block* cell = device.ledger.arenas.take_at(address, size, stream)) return cell;
   device.ledger.arenas.dissolve_empty_slabs();
   if (Block* block = take_from(device.heaps)) return block;
@@ -95,7 +99,9 @@ Address allocate_in_pool(Device& device, tessalloc_pool pool, size_t bytes,
   std::unique_lock lock(device.lock);
   Stream& owner = device.streams.get(device.driver, stream);
   device.ledger.recycle_finished();
-  if (Block* block = device.pools.in_use(pool).take(round_up(bytes, kAlignment), owner)) {
+  PrivatePool& found = device.pools.in_use(pool);
+  found.in_graph = found.in_graph || owner.capturing();
+  if (Block* block = found.take(round_up(bytes, kAlignment), owner)) {
     return device.ledger.hand_out_any(block, bytes);
   }
   lock.unlock();

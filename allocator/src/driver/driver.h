@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "support/units.h"
@@ -67,8 +68,22 @@ class Driver {
   virtual bool stream_capturing(StreamHandle stream) = 0;
   virtual void synchronize() = 0;
 
-  // Announced captures, during which `synchronize` must not be called.
-  std::atomic<int> captures{0};
+  // A capture may begin on some stream. One thread at a time calls this.
+  void announce_capture(bool stream_can_be_asked) {
+    const bool alone = captures == 0 || announcer_ == std::this_thread::get_id();
+    announcer_ = alone && stream_can_be_asked ? std::this_thread::get_id() : std::thread::id();
+    ++captures;
+  }
+
+  // Whether one may be under way although no stream that can be asked is capturing. Not so if this
+  // thread announced them all, as when it is only using a pool, or a failed capture was never
+  // closed.
+  bool capture_may_hide() const { return captures > 0 && announcer_ != std::this_thread::get_id(); }
+
+  std::atomic<int> captures{0};  // announced and not over
+
+ private:
+  std::atomic<std::thread::id> announcer_{};
 };
 
 }  // namespace tessalloc

@@ -56,9 +56,9 @@ void PoolSet::release(tessalloc_pool id) {
   state_.driver.captures -= static_cast<int>(std::exchange(pool.openings, 0));
 }
 
-void PoolSet::open(tessalloc_pool id) {
+void PoolSet::open(tessalloc_pool id, const Stream& stream) {
   ++in_use(id).openings;
-  ++state_.driver.captures;
+  state_.driver.announce_capture(stream.persistent());
   state_.streams.refresh(nullptr, false);  // a stream cannot be fenced once it is capturing
 }
 
@@ -83,7 +83,9 @@ Block* PoolSet::take_on_oom(size_t size, Stream& stream) {
 void PoolSet::hold(Block* block) {
   Held& held = held_.emplace_back(Held{block, {}});
   for (auto& [key, pool] : pools_) {
-    if (pool.openings > 0) held.keepers.push_back(pool.id());
+    if (pool.openings == 0) continue;
+    pool.in_graph = true;
+    held.keepers.push_back(pool.id());
   }
 }
 
@@ -99,6 +101,13 @@ size_t PoolSet::bytes_awaiting_drain() {
     if (std::any_of(keepers.begin(), keepers.end(), awaited)) total += block->size;
   }
   return total;
+}
+
+bool PoolSet::any_abandoned_memory() {
+  const std::lock_guard lock(state_.lock);
+  return std::any_of(pools_.begin(), pools_.end(), [](auto& entry) {
+    return entry.second.users == 0 && entry.second.reserved().current() > 0;
+  });
 }
 
 void PoolSet::release_abandoned() {

@@ -28,7 +28,7 @@ class PoolSet {
 
   // These run inside the lock.
   void release(tessalloc_pool id);
-  void open(tessalloc_pool id);
+  void open(tessalloc_pool id, const Stream& stream);
   void close(tessalloc_pool id);
   Block* take_on_oom(size_t size, Stream& stream);
   // Keeps a freed block of the device's own heaps for as long as any pool that is open now.
@@ -43,6 +43,7 @@ class PoolSet {
   PrivatePool& stray();
   // What pools without a user will let go of once the device has been drained, at most.
   size_t bytes_awaiting_drain();
+  bool any_abandoned_memory();
   // Gives back what the pools without a user can.
   void release_abandoned();
   // The held blocks that no graph can use any more.
@@ -55,7 +56,7 @@ class PoolSet {
   };
 
   bool is_drained(const PrivatePool& pool) const {
-    return pool.users == 0 && state_.drains_done > pool.drains_at_last_use;
+    return pool.users == 0 && (!pool.in_graph || state_.drains_done > pool.drains_at_last_use);
   }
 
   DeviceState& state_;

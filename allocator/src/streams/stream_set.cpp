@@ -79,7 +79,7 @@ bool StreamSet::any_busy(SpinLock& state, const Stream* caller) const {
   const auto streams = existing(state, caller);
   return std::any_of(streams.begin(), streams.end(), [](const Stream* stream) {
     // Querying a capturing stream would invalidate its capture, and any stream may join one.
-    if (stream->driver().captures > 0) return true;
+    if (stream->driver().capture_may_hide()) return true;
     bool busy = false;
     succeeds(
         [&] { busy = stream->capturing() || !stream->driver().stream_idle(stream->handle()); });
@@ -113,7 +113,7 @@ std::set<Driver*> StreamSet::synchronize(SpinLock& state, const Stream* caller, 
   }
   std::set<Driver*> drained;
   for (Driver* device : devices) {
-    if (device->captures > 0 || any_capturing(state, *device, caller)) continue;
+    if (device->capture_may_hide() || any_capturing(state, *device, caller)) continue;
     device->synchronize();
     drained.insert(device);
   }

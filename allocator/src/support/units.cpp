@@ -65,7 +65,7 @@ double parse_percentage(const std::string& text) {
 
 std::string format_size(size_t bytes) {
   if (bytes < kKiB) return std::to_string(bytes) + " bytes";
-  constexpr std::array<const char*, 4> kUnits = {"KiB", "MiB", "GiB", "TiB"};
+  constexpr std::array<const char*, 3> kUnits = {"KiB", "MiB", "GiB"};  // as in PyTorch's messages
   double number = static_cast<double>(bytes) / 1024;
   size_t unit = 0;
   for (; number >= 1024 && unit + 1 < kUnits.size(); ++unit) number /= 1024;

@@ -1,44 +1,11 @@
-"""The allocator as PyTorch sees it. test_torch.py runs these on two simulated 1 GiB GPUs."""
-
 import ctypes
-import gc
-import subprocess
 import threading
 
 import pytest
 import torch
 
-import simgpu
 import tessalloc
-from tessalloc import _toolchain
-
-MIB = 1 << 20
-gpu = simgpu.controls()
-torch.cuda.memory.change_current_allocator(tessalloc.torch.allocator())
-
-
-def empty(size, device=0):
-    return torch.empty(size, dtype=torch.uint8, device=device)
-
-
-def pattern(size, seed):
-    return torch.randint(256, (size,), dtype=torch.uint8, generator=torch.manual_seed(seed))
-
-
-@pytest.fixture(autouse=True)
-def clean_device():
-    torch.cuda.init()
-    torch.cuda.reset_peak_memory_stats()
-    torch.cuda.reset_accumulated_memory_stats()
-    yield
-    gpu.simgpu_hold_work(0)
-    gpu.simgpu_stop_failing()
-    torch.cuda.set_per_process_memory_fraction(1.0)
-    torch._C._cuda_clearCublasWorkspaces()
-    gc.collect()
-    torch.cuda.empty_cache()
-    assert gpu.simgpu_take_violations() == b""
-    assert [gpu.simgpu_used(device) for device in (0, 1)] == [0, 0]
+from helpers import MIB, empty, gpu, pattern, since
 
 
 def test_the_backend_has_our_name():
@@ -106,23 +73,15 @@ def test_the_memory_fraction():
     assert empty(512 * MIB, device=1).numel() > kept.numel()
 
 
-def test_cache_info_counts_scattered_pages(tmp_path):
-    # Only cuDNN's benchmark calls it, and that cannot run here.
-    (tmp_path / "probe.cpp").write_text("""
-        #include <c10/cuda/CUDACachingAllocator.h>
-        extern "C" size_t largest_mib() {
-          size_t largest = 0;
-          c10::cuda::CUDACachingAllocator::cacheInfo(0, &largest);
-          return largest >> 20;
-        }""")
-    includes = [
-        f"-I{path}" for path in _toolchain.torch_include_dirs() + _toolchain.cuda_include_dirs()
-    ]
-    libraries = [f"-L{_toolchain.torch_library_dir()}", "-lc10_cuda"]
-    command = ["c++", "-std=c++17", "-shared", "-fPIC", *includes, "probe.cpp", *libraries]
-    subprocess.run(command, cwd=tmp_path, check=True)
-    kept = [empty(64 * MIB) for _ in range(12)][::2]
-    assert ctypes.CDLL(str(tmp_path / "a.out")).largest_mib() == 1024 - 64 * len(kept)
+@since("2.12")
+def test_pytorchs_rejection_settings_apply_at_once():
+    configure = torch._C._accelerator_setAllocatorSettings
+    configure("throw_on_cudamalloc_oom:True,per_process_memory_fraction:0.25")
+    with pytest.raises(torch.OutOfMemoryError):
+        empty(300 * MIB)
+    configure("throw_on_cudamalloc_oom:False,per_process_memory_fraction:1.0")
+    assert empty(300 * MIB).is_cuda
+    assert torch.cuda.memory_stats()["num_oom_rejections"] == 1
 
 
 def test_contents_survive_remapping():
@@ -208,27 +167,3 @@ def test_threads_allocate_and_free_each_others_tensors():
     for thread in threads:
         thread.join()
     assert torch.cuda.memory_stats()["allocation.all.freed"] == 1200
-
-
-def test_capture_is_refused_and_eager_mode_goes_on():
-    stream = torch.cuda.current_stream()
-    refusal = pytest.raises(NotImplementedError, match="CUDA graph capture")
-    with refusal, torch.cuda.graph(torch.cuda.CUDAGraph()):
-        pass
-    assert torch.cuda.current_stream() == stream
-    assert torch.randn(8, device="cuda").is_cuda
-
-
-@pytest.mark.parametrize(
-    ("action", "feature"),
-    [
-        (lambda: torch._C._cuda_beginAllocateToPool(0, (1, 0)), "CUDA graph capture"),
-        (torch.cuda.MemPool, "MemPool"),
-        (torch.cuda.memory_snapshot, "snapshots"),
-        (torch.cuda.memory._record_memory_history, "history"),
-        (lambda: empty(8).untyped_storage()._share_cuda_(), "between processes"),
-    ],
-)
-def test_missing_features_are_refused_by_name(action, feature):
-    with pytest.raises(NotImplementedError, match=f"Tessalloc does not support.*{feature}"):
-        action()

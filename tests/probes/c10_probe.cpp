@@ -1,0 +1,30 @@
+// The parts of PyTorch's allocator interface that only C++ can reach.
+#include <c10/cuda/CUDACachingAllocator.h>
+
+namespace caching = c10::cuda::CUDACachingAllocator;
+
+extern "C" {
+
+size_t largest_block() {
+  size_t largest = 0;
+  caching::cacheInfo(0, &largest);
+  return largest;
+}
+
+size_t expandable_bytes() {
+  size_t total = 0;
+  for (const auto& segment : caching::getExpandableSegmentSizes(0)) total += segment.total_size;
+  return total;
+}
+
+void* base_allocation(void* pointer, size_t* size) {
+  return caching::getBaseAllocation(pointer, size);
+}
+
+void attach_tracker(void (*track)(int action, size_t address, size_t size)) {
+  caching::attachAllocatorTraceTracker([track](const caching::TraceEntry& entry) {
+    track(entry.action_, entry.addr_, entry.size_);
+  });
+}
+
+}  // extern "C"
