@@ -92,7 +92,8 @@ void History::observe(const tessalloc_change& change) noexcept {
     auto& stacks = change.action <= TESSALLOC_FREE_COMPLETED ? block_stacks_ : segment_stacks_;
     if (action == TraceEntry::ALLOC || action == TraceEntry::SEGMENT_ALLOC ||
         action == TraceEntry::SEGMENT_MAP) {
-      if (stack) stacks[change.address] = stack;
+      const bool wanted = action == TraceEntry::ALLOC || when_.load() >= RecordContext::ALLOC;
+      if (stack && wanted) stacks[change.address] = stack;
     } else {
       if (!stack) stack = find(stacks, change.address);
       if (action != TraceEntry::FREE_REQUESTED) stacks.erase(change.address);

@@ -1,4 +1,4 @@
-"""Fills the device, frees into the cache, and lets other libraries allocate. Prints their errors."""
+"""Fills the device, frees into the cache, and prints the errors of other libraries' requests."""
 
 import contextlib
 import ctypes

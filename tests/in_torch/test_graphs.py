@@ -1,4 +1,4 @@
-"""Copies are the only work whose bytes the simulated GPU moves, so these graphs are made of them."""
+"""Copies are the only work whose bytes the simulated GPU moves, so graphs are made of them."""
 
 import threading
 

@@ -29,7 +29,7 @@ def block_of(tensor):
 
 @pytest.fixture
 def eventful():
-    """A history with remapping, a flush, a pool, a graph, an OOM and a block that awaits a stream."""
+    """A history with remapping, a flush, a pool, a graph, an OOM and a recorded block."""
     _record_memory_history(stacks="python")
     kept = [make_a_named_tensor(), empty(100)]
     churn()

@@ -54,7 +54,8 @@ def test_a_child_that_did_not_install_and_a_producer_that_has_gone(python_on_gpu
             pipe.recv()
 
         def fresh(pipe):
-            assert (pipe.recv().tolist(), torch.cuda.get_allocator_backend()) == ([3, 4], "tessalloc")
+            assert pipe.recv().tolist() == [3, 4]
+            assert torch.cuda.get_allocator_backend() == "tessalloc"
             pipe.send(torch.tensor([7, 8]).cuda())
             pipe.send(bytes(ForkingPickler.dumps(torch.empty(1 << 24, device="cuda"))))
             pipe.recv()

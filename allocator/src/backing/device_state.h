@@ -88,7 +88,7 @@ struct DeviceState {
     ++tallies.host_waits;
     const uint64_t number = ++drains_begun;
     guard.unlock();
-    const auto drained = streams.synchronize(lock, caller, drain ? &driver : nullptr);
+    const auto drained = streams.synchronize(lock, caller, driver, drain);
     guard.lock();
     if (!drained.empty()) ++tallies.device_syncs;
     if (!drained.count(&driver)) return false;

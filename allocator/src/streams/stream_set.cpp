@@ -94,14 +94,14 @@ bool StreamSet::any_capturing(SpinLock& state, const Driver& device, const Strea
   });
 }
 
-std::set<Driver*> StreamSet::synchronize(SpinLock& state, const Stream* caller, Driver* also) {
+std::set<Driver*> StreamSet::synchronize(SpinLock& state, const Stream* caller, Driver& home, bool drain) {
   struct Pending {
     Mark latest, fenced;
     EventHandle fence;
   };
   std::vector<Pending> pending;
   std::set<Driver*> devices;
-  if (also) devices.insert(also);
+  if (drain) devices.insert(&home);
   {
     const std::lock_guard lock(state);
     for (const auto& stream : streams_) {
@@ -113,7 +113,9 @@ std::set<Driver*> StreamSet::synchronize(SpinLock& state, const Stream* caller, 
   }
   std::set<Driver*> drained;
   for (Driver* device : devices) {
-    if (device->capture_may_hide() || any_capturing(state, *device, caller)) continue;
+    // Another device's capturing streams are not among ours.
+    const bool unsure = device == &home ? home.capture_may_hide() : device->captures > 0;
+    if (unsure || any_capturing(state, *device, caller)) continue;
     device->synchronize();
     drained.insert(device);
   }

@@ -54,9 +54,9 @@ class StreamSet {
   bool any_busy(SpinLock& state, const Stream* caller) const;
   bool any_capturing(SpinLock& state, const Driver& device, const Stream* caller) const;
 
-  // Waits for each device with unfinished marks, and for `also`, if not null. Where a capture may
-  // be under way it waits for the fences only. Returns the devices that it waited for whole.
-  std::set<Driver*> synchronize(SpinLock& state, const Stream* caller, Driver* also);
+  // Waits for each device with unfinished marks, and with `drain` for `home` in any case. Where a
+  // capture may be under way it waits for the fences only. Returns the devices waited for whole.
+  std::set<Driver*> synchronize(SpinLock& state, const Stream* caller, Driver& home, bool drain);
 
  private:
   void look_up(Driver& driver, StreamHandle handle);
