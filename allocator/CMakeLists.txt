@@ -10,11 +10,13 @@ add_library(tessalloc_objects OBJECT
   src/api/replay.cpp
   src/api/sharing.cpp
   src/api/tessalloc.cpp
+  src/api/training.cpp
   src/backing/loans.cpp
   src/backing/page_pool.cpp
   src/backing/paged_backing.cpp
   src/backing/plain_backing.cpp
   src/backing/segments.cpp
+  src/backing/spill.cpp
   src/backing/survey.cpp
   src/backing/window_plan.cpp
   src/backing/window_search.cpp
@@ -22,6 +24,7 @@ add_library(tessalloc_objects OBJECT
   src/blocks/deferred_frees.cpp
   src/blocks/heap.cpp
   src/device/access.cpp
+  src/device/boundaries.cpp
   src/device/device.cpp
   src/device/growth.cpp
   src/device/ledger.cpp
@@ -40,7 +43,12 @@ add_library(tessalloc_objects OBJECT
   src/sharing/socket.cpp
   src/streams/stream.cpp
   src/streams/stream_set.cpp
-  src/support/units.cpp)
+  src/support/host_memory.cpp
+  src/support/recorder.cpp
+  src/support/units.cpp
+  src/training/step_history.cpp
+  src/training/timeline.cpp
+  src/training/verdict.cpp)
 set_source_files_properties(src/api/tessalloc.cpp PROPERTIES
   COMPILE_DEFINITIONS TESSALLOC_VERSION="${PROJECT_VERSION}")
 target_include_directories(tessalloc_objects PUBLIC include src PRIVATE retry)

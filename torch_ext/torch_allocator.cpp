@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "pool_source.h"
+#include "workspaces.h"
 
 namespace tessalloc::torch_ext {
 namespace {
@@ -66,7 +67,7 @@ void TorchAllocator::update_hooks() {
     instance().history_.observe(*change);
   };
   const tessalloc_hooks hooks{observing_ ? +observe : nullptr, [](void*) { instance().on_miss(); },
-                              nullptr};
+                              [](void*) { return is_optional_workspace() ? 0 : 1; }, nullptr};
   check(tessalloc_set_hooks(core, &hooks));
 }
 

@@ -1,14 +1,29 @@
 #include "allocator.h"
 
-#include <iostream>
 #include <string>
 
 #include "device/access.h"
+#include "device/boundaries.h"
 #include "driver/cuda_driver.h"
 #include "process.h"
 #include "support/error.h"
 
 namespace tessalloc {
+
+namespace {
+
+// Now, rather than when a day of training depends on it.
+void check_spill(Device& device) {
+  try {
+    if (!device.mapped) throw Error(TESSALLOC_UNSUPPORTED, "plain segments cannot spill");
+    const auto page = device.driver.create_host_page(device.traits.granularity);
+    if (page) device.driver.release_page(*page);
+  } catch (const Error& error) {
+    device.warn(std::string("spill is set but will not work: ") + error.what());
+  }
+}
+
+}  // namespace
 
 Allocator::Allocator(const Settings& settings) : settings_(settings) { enlist(*this); }
 
@@ -74,6 +89,39 @@ void Allocator::stop_remapping() {
   });
 }
 
+void Allocator::set_phase(const std::string& name) {
+  const std::lock_guard lock(opening_);
+  phase_ = name;
+  any_device([&](Device& open) {
+    tessalloc::set_phase(open, name);
+    return false;
+  });
+}
+
+void Allocator::record(const std::string& path, uint64_t run) {
+  const std::lock_guard lock(opening_);
+  trace_path_ = path;
+  run_ = run;
+}
+
+void Allocator::configure(Device& fresh) {
+  if (limits_.count(fresh.device)) fresh.limit = limits_[fresh.device];
+  if (!hooks_.empty()) fresh.journal.set_hooks(&hooks_.back());
+  if (!trace_path_.empty()) {
+    fresh.journal.recorder =
+        std::make_unique<Recorder>(trace_path_, run_, fresh.traits.total_bytes);
+  }
+  tessalloc::set_phase(fresh, phase_);
+  if (!fresh.has_virtual_memory() && !settings_.plain_segments &&
+      !std::exchange(warned_of_plain_segments_, true)) {
+    warn(
+        "GPU " + std::to_string(fresh.device) +
+        " has no virtual memory management, so its memory comes in plain segments, which cannot be "
+        "defragmented. Set segments:plain to silence this.");
+  }
+  if (settings_.spill > 0) check_spill(fresh);
+}
+
 Device& Allocator::open(int index) {
   begin_using_driver();
   const std::lock_guard lock(opening_);
@@ -82,14 +130,7 @@ Device& Allocator::open(int index) {
   if (!drivers_[at]) drivers_[at] = open_cuda_device(index);
   auto& opened = in_opening_order_[open_count_];
   opened = std::make_unique<Device>(index, *drivers_[at], settings_);
-  if (limits_.count(index)) opened->limit = limits_[index];
-  if (!hooks_.empty()) opened->journal.set_hooks(&hooks_.back());
-  if (!opened->has_virtual_memory() && !settings_.plain_segments && !warned_of_plain_segments_) {
-    warned_of_plain_segments_ = true;
-    std::cerr << "tessalloc: warning: GPU " + std::to_string(index) +
-                     " has no virtual memory management, so its memory comes in plain segments, "
-                     "which cannot be defragmented. Set segments:plain to silence this.\n";
-  }
+  configure(*opened);
   ++open_count_;
   by_index_[at] = opened.get();
   return *opened;

@@ -46,10 +46,14 @@ class Allocator {
     return false;
   }
 
-  // These three also apply to devices that are opened later.
+  // These also apply to devices that are opened later.
   void set_limit(int index, size_t bytes);
   void set_hooks(const tessalloc_hooks& hooks);
   void stop_remapping();
+  void set_phase(const std::string& name);
+
+  // Only devices that are opened later.
+  void record(const std::string& path, uint64_t run);
 
   // A fork copies neither the driver's state nor the threads that held our locks. So the child
   // forgets the devices, without touching them.
@@ -63,6 +67,7 @@ class Allocator {
   Device& open(int index);
 
   void begin_using_driver();
+  void configure(Device& fresh);
 
   std::atomic<bool> uses_driver_{false};
   bool abandoned_ = false;
@@ -70,6 +75,9 @@ class Allocator {
   std::mutex opening_;  // guards the rest, but for the atomics
   Settings settings_;
   std::map<int, size_t> limits_;
+  std::string phase_ = "train";
+  std::string trace_path_;
+  uint64_t run_ = 0;
   std::list<tessalloc_hooks> hooks_;  // the last is in force; the others may still be running
   bool warned_of_plain_segments_ = false;
   std::array<std::unique_ptr<Driver>, kMostDevices> drivers_;  // outlive the allocators below

@@ -39,6 +39,14 @@ bool parse_plain(const std::string& value) {
   return kind == "plain";
 }
 
+// spill:4 would be four bytes, and do nothing.
+size_t parse_spill(const std::string& value) {
+  const size_t size = parse_size(value);
+  if (size > 0 && size < 2 * kMiB)
+    reject("'" + value + "' is less than a page; write it like 4GiB");
+  return size;
+}
+
 void assign(Settings& settings, const std::string& key, const std::string& value) {
   if (key == "page_size") {
     settings.page_size = parse_page_size(value);
@@ -48,8 +56,10 @@ void assign(Settings& settings, const std::string& key, const std::string& value
     settings.plain_segments = parse_plain(value);
   } else if (key == "headroom") {
     settings.headroom = lowered(value) == "auto" ? std::nullopt : std::optional(parse_size(value));
+  } else if (key == "spill") {
+    settings.spill = lowered(value) == "off" ? 0 : parse_spill(value);
   } else {
-    reject("unknown key; the keys are headroom, page_size, segments and slack");
+    reject("unknown key; the keys are headroom, page_size, segments, slack and spill");
   }
 }
 

@@ -11,6 +11,7 @@ struct Settings {
   double slack = 0.04;   // over the peak of live bytes, taken from the device before remapping
   bool plain_segments = false;
   std::optional<size_t> headroom;  // none chooses by the device's size
+  size_t spill = 0;
 
   // Applies "key:value,...". `source` names the text in errors.
   void apply(const std::string& text, const std::string& source);

@@ -35,12 +35,15 @@ _COUNTERS = (
     "cache_flushes",
     "ooms",
 )
+_TRAINING_COUNTERS = ("spills", "returned_bytes", "released_bytes", "steps", "epochs")
 
 
 class Stats(ctypes.Structure):
     _fields_ = [
         *((name, _Gauge * 3) for name in _GAUGES),
         *((name, ctypes.c_int64) for name in _COUNTERS),
+        ("spilled_bytes", _Gauge),
+        *((name, ctypes.c_int64) for name in (*_TRAINING_COUNTERS, "verdict")),
     ]
 
     def figures(self) -> dict[str, int]:
@@ -50,7 +53,9 @@ class Stats(ctypes.Structure):
             "peak_live_bytes": live.peak,
             "reserved_bytes": reserved.current,
             "peak_reserved_bytes": reserved.peak,
-            **{name: getattr(self, name) for name in _COUNTERS},
+            "spilled_bytes": self.spilled_bytes.current,
+            "spilled_peak_bytes": self.spilled_bytes.peak,
+            **{name: getattr(self, name) for name in (*_COUNTERS, *_TRAINING_COUNTERS)},
         }
 
 
@@ -72,14 +77,29 @@ def library() -> ctypes.CDLL:
     core.tessalloc_get_stats.argtypes = [pointer, ctypes.c_int, pointer, size]
     core.tessalloc_is_ticket.argtypes = [text, size]
     core.tessalloc_parse_size.argtypes = [text, pointer]
-    core.tessalloc_replay.argtypes = [pointer, size, text, size, size, pointer, pointer, size]
+    core.tessalloc_replay_watched.argtypes = [pointer, size, text, size, size, *[pointer] * 3, size]
+    core.tessalloc_verdict_name.argtypes = [ctypes.c_int64]
+    core.tessalloc_verdict_name.restype = text
+    core.tessalloc_end_step.argtypes = [pointer, ctypes.c_double, pointer]
+    core.tessalloc_end_epoch.argtypes = [pointer]
+    core.tessalloc_set_phase.argtypes = [pointer, text]
+    core.tessalloc_record.argtypes = [pointer, text, ctypes.c_uint64]
     return core
+
+
+def last_error() -> str:
+    message: bytes = library().tessalloc_last_error()
+    return message.decode(errors="replace")
+
+
+def verdict_name(verdict: int) -> str | None:
+    name: bytes | None = library().tessalloc_verdict_name(verdict)
+    return name.decode() if name else None
 
 
 def check(status: int) -> None:
     if status != OK:
-        message = library().tessalloc_last_error().decode(errors="replace")
-        raise (ValueError if status == INVALID_ARGUMENT else TessallocError)(message)
+        raise (ValueError if status == INVALID_ARGUMENT else TessallocError)(last_error())
 
 
 def create(settings: str) -> ctypes.c_void_p:

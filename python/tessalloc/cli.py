@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 from pathlib import Path
 
@@ -25,13 +26,14 @@ def _parser() -> argparse.ArgumentParser:
     run = commands.add_parser(
         "run",
         help="run a Python program, and its children, on Tessalloc",
-        usage="tessalloc run [--no-retry] (SCRIPT | -m MODULE) [ARGS ...]",
+        usage="tessalloc run [--record FILE] [--no-retry] (SCRIPT | -m MODULE) [ARGS ...]",
     )
     run.add_argument(
         "--no-retry",
         action="store_true",
         help="preload nothing, so that other libraries do not get idle pages when they run short",
     )
+    run.add_argument("--record", type=Path, metavar="FILE", help="write a trace, one for each rank")
     run.add_argument("program", metavar="SCRIPT", help="or -m MODULE, or a command on the PATH")
 
     play = commands.add_parser("replay", help="see how a recorded job would fare, without a GPU")
@@ -49,25 +51,40 @@ def _parser() -> argparse.ArgumentParser:
     play.add_argument("--device", type=_count, help="which device of a snapshot with several")
     play.add_argument("--json", action="store_true", help="print the figures as JSON")
 
+    page = commands.add_parser("report", help="draw a recorded job's memory on one offline page")
+    page.add_argument("trace", type=Path, help="a trace or a PyTorch snapshot, gzipped or not")
+    page.add_argument("-o", "--output", type=Path, default=Path("report.html"), metavar="PAGE")
+    page.add_argument("--capacity", help="as for replay (default: the recorded device's)")
+    page.add_argument("--device", type=_count, help="which device of a snapshot with several")
+
     commands.add_parser("build", help="compile the shim for the installed torch ahead of time")
     commands.add_parser("cmake-dir", help="print the folder that find_package(tessalloc) needs")
     return parser
 
 
 def _dispatch(arguments: list[str]) -> None:
-    # All that follows `run` is the program's, flags included, so argparse must not see it.
     if arguments[:1] == ["run"]:
-        retry = arguments[1:2] != ["--no-retry"]
-        program = arguments[1 if retry else 2 :]
-        program = program[1:] if program[:1] == ["--"] else program
+        # All from the program on is the program's, flags included, so argparse must not see it.
+        end = 1
+        while end < len(arguments) and arguments[end].startswith(("--no-retry", "--record")):
+            end += 2 if arguments[end] == "--record" else 1
+        program = arguments[end + (arguments[end : end + 1] == ["--"]) :]
         if program and program[0] not in ("-h", "--help"):
-            launch.run(program, retry)
+            ours = _parser().parse_args([*arguments[:end], "PROGRAM"])
+            launch.run(program, not ours.no_retry, ours.record)
     options = _parser().parse_args(arguments)
+    # A replay runs in C, whose callbacks would swallow a KeyboardInterrupt.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     if options.command == "replay":
         recording = replay.load(options.trace, options.device)
         capacity = replay.parse_capacity(options.capacity, recording.peak_live_bytes)
         result = replay.replay(recording, capacity, options.pending_steps)
         print(json.dumps(result, indent=2) if options.json else replay.describe(result))
+    elif options.command == "report":
+        from tessalloc import report  # which imports the plotting library
+
+        report.write(options.trace, options.output, options.capacity, options.device)
+        print(options.output)
     elif options.command == "build":
         print(_shim.build())
     elif options.command == "cmake-dir":

@@ -1,6 +1,8 @@
 """`tessalloc run`: starts a program so that it, and every Python below it, gets Tessalloc."""
 
+import ctypes
 import os
+import secrets
 import shutil
 import signal
 import sys
@@ -35,7 +37,20 @@ def _preload(library: Path) -> None:
         _prepend("LD_PRELOAD", library)
 
 
-def run(arguments: list[str], retry: bool = True) -> NoReturn:
+def _ask_to_record(path: Path) -> None:
+    if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
+        raise ValueError(f"--record: cannot write a file at {path}")
+    # The number tells this run's files from those of an earlier one, which are replaced.
+    os.environ["TESSALLOC_RECORD"] = f"{secrets.randbits(63) + 1}:{path.absolute()}"
+
+
+def record_if_asked(core: ctypes.c_void_p) -> None:
+    run, _, path = os.environ.get("TESSALLOC_RECORD", "").partition(":")
+    if path:
+        _core.check(_core.library().tessalloc_record(core, os.fsencode(path), int(run)))
+
+
+def run(arguments: list[str], retry: bool = True, record: Path | None = None) -> NoReturn:
     """Becomes the program, so that its exit status and signals need no forwarding."""
     _core.settings_text({})  # a typo in TESSALLOC_CONF should not wait for `import torch`
     first = arguments[0]
@@ -49,6 +64,8 @@ def run(arguments: list[str], retry: bool = True) -> NoReturn:
         command = [program, *arguments[1:]]
 
     _prepend("PYTHONPATH", _startup_folder())
+    if record is not None:
+        _ask_to_record(record.expanduser())
     if retry:
         _preload(_core.packaged("lib/tessalloc/libtessalloc_retry.so"))
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

@@ -1,12 +1,25 @@
 """A sequence of requests, in the form that the replay engine takes."""
 
 from array import array
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 
 ALLOCATE, FREE, RECORD_STREAM = 0, 1, 2
-MARKS = {"step": 3, "eval": 4, "epoch": 5}
+MARKS = {"step": 3, "eval": 4, "epoch": 5, "train": 6}
 LARGEST_NUMBER = 2**64 - 1
 LARGEST_BLOCK = 2**50
 _WORDS_PER_EVENT = 4
+
+
+@dataclass
+class Observed:
+    """What a recorded run itself saw, beyond its requests."""
+
+    device_bytes: int
+    capacity_bytes: int  # what others and the memory fraction left it
+    # For each change: the number of events before it, and the reserved and spilled bytes after it.
+    levels: "array[int]" = field(default_factory=lambda: array("Q"))
+    verdict: int = 0  # on the refusal that ended the run, which is then the last event
 
 
 class Recording:
@@ -16,6 +29,7 @@ class Recording:
         self.words = array("Q")
         self.live: dict[int, int] = {}
         self.peak_live_bytes = 0
+        self.observed: Observed | None = None
         self._live_bytes = 0
 
     def __len__(self) -> int:
@@ -44,6 +58,23 @@ class Recording:
         if name not in MARKS:
             raise ValueError(f"a mark is one of {', '.join(MARKS)}")
         self.words.extend((MARKS[name], 0, 0, 0))
+
+    def end_with(self, events: int, block: int, size: int) -> None:
+        """Drops all but the first `events`, and adds a last request."""
+        self.live = {}
+        del self.words[events * _WORDS_PER_EVENT :]
+        for kind, other, other_size, _ in self.events():
+            if kind == ALLOCATE:
+                self.live[other] = other_size
+            elif kind == FREE:
+                del self.live[other]
+        self._live_bytes = sum(self.live.values())
+        self.allocate(block, size, 0)
+
+    def events(self) -> Iterator[tuple[int, int, int, int]]:
+        """Each one's kind, block, size and stream."""
+        words = iter(self.words)
+        return zip(words, words, words, words, strict=True)
 
     def size_at(self, event: int) -> int:
         return self.words[event * _WORDS_PER_EVENT + 2]

@@ -5,25 +5,41 @@ import gzip
 import io
 import math
 import zlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
-from tessalloc import _core
+from tessalloc import _core, recorded
+from tessalloc._meter import Meter, MeteredFile
 from tessalloc.recording import LARGEST_BLOCK, Recording
 from tessalloc.snapshot import read_snapshot
 from tessalloc.trace import read_trace
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _PICKLE_MAGIC = b"\x80"
+_SAMPLES = 2000
+_Progress = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_size_t] * 3)
+_Warning = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
+
+
+class _Watcher(ctypes.Structure):
+    _fields_ = (
+        ("progress", _Progress),
+        ("warning", _Warning),
+        ("context", ctypes.c_void_p),
+        ("interval", ctypes.c_size_t),
+    )
 
 
 def load(path: Path, device: int | None = None) -> Recording:
     """Reads a trace or a snapshot, gzipped or not, whatever its name."""
     try:
-        with path.open("rb") as raw:
+        with io.BufferedReader(MeteredFile(path), 1 << 20) as raw:
             zipped = raw.peek(2).startswith(_GZIP_MAGIC)
             file = cast(io.BufferedReader, gzip.GzipFile(fileobj=raw)) if zipped else raw
-            if file.peek(1).startswith(_PICKLE_MAGIC):
+            if file.peek(1).startswith(recorded.MAGIC[:1]):
+                recording = recorded.read(file)
+            elif file.peek(1).startswith(_PICKLE_MAGIC):
                 recording = read_snapshot(file, device)
             else:
                 recording = read_trace(io.TextIOWrapper(file, "utf-8-sig", errors="replace"))
@@ -54,19 +70,44 @@ def parse_capacity(text: str | None, peak_live_bytes: int) -> int:
     return capacity
 
 
-def replay(recording: Recording, capacity: int, pending_steps: int = 0) -> dict[str, Any]:
-    """Stops at the first request that does not fit. Settings come from TESSALLOC_CONF."""
+def replay(
+    recording: Recording,
+    capacity: int,
+    pending_steps: int = 0,
+    settings: str = "",
+    on_sample: Callable[[int, int, int], None] | None = None,
+) -> dict[str, Any]:
+    """Stops at the first request that does not fit. `settings` override TESSALLOC_CONF.
+
+    `on_sample` gets, at intervals, the events so far and the most bytes reserved and spilled.
+    """
     served, stats = ctypes.c_size_t(), _core.Stats()
-    status = _core.library().tessalloc_replay(
+    warnings: list[str] = []
+    meter = Meter("replaying", len(recording))
+
+    def note_progress(_context: object, events: int, reserved: int, spilled: int) -> int:
+        meter.show(events)
+        if on_sample:
+            on_sample(events, reserved, spilled)
+        return 0
+
+    def note_warning(_context: object, text: bytes) -> None:
+        warnings.append(text.decode(errors="replace"))
+
+    interval = 1 + len(recording) // _SAMPLES
+    watcher = _Watcher(_Progress(note_progress), _Warning(note_warning), None, interval)
+    status = _core.library().tessalloc_replay_watched(
         recording.words.buffer_info()[0],
         len(recording),
-        None,
+        settings.encode(),
         capacity,
         pending_steps,
+        ctypes.byref(watcher),
         ctypes.byref(served),
         ctypes.byref(stats),
         ctypes.sizeof(stats),
     )
+    meter.close()
     failure = None
     if status == _core.OUT_OF_MEMORY:
         failure = {
@@ -74,6 +115,7 @@ def replay(recording: Recording, capacity: int, pending_steps: int = 0) -> dict[
             "epoch": recording.marks_before(served.value, "epoch") + 1,
             "step": recording.marks_before(served.value, "step") + 1,
             "requested_bytes": recording.size_at(served.value),
+            "message": _core.last_error(),
         }
     else:
         _core.check(status)
@@ -84,6 +126,8 @@ def replay(recording: Recording, capacity: int, pending_steps: int = 0) -> dict[
         **stats.figures(),
         "peak_live_bytes": recording.peak_live_bytes,  # of all of it, even past a failure
         "failure": failure,
+        "verdict": _core.verdict_name(stats.verdict),
+        "warnings": warnings,
     }
 
 
@@ -105,9 +149,12 @@ def describe(result: dict[str, Any]) -> str:
         "capacity": against_live("capacity_bytes"),
         "peak live": mib(result["peak_live_bytes"]),
         "peak reserved": against_live("peak_reserved_bytes"),
+        "peak spilled": mib(result["spilled_peak_bytes"]),
         "remapped": mib(result["remapped_bytes"]),
         "unmapped": mib(result["unmapped_bytes"]),
         "driver calls": f"{result['driver_calls']:,}",
         "host waits": f"{result['host_waits']:,}",
     }
-    return "\n".join(f"{name:<15}{value}" for name, value in rows.items())
+    lines = [f"{name:<15}{value}" for name, value in rows.items()]
+    lines += [f"warning: {warning}" for warning in result["warnings"]]
+    return "\n".join([*lines, "", failure["message"]] if failure else lines)

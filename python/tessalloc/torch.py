@@ -5,7 +5,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from tessalloc import _core, _shim, launch
+from tessalloc import _core, _shim, launch, progress
 from tessalloc._core import TessallocError
 
 _installed_settings: str | None = None
@@ -62,9 +62,15 @@ def _install(settings: str) -> None:
         return
     shim = _shim.load()
     core = _core.create(settings)
+    launch.record_if_asked(core)
     if shim.tessalloc_torch_install(core):
-        if _installed_settings is None and not launch.covers_children():
-            _send_tickets()
+        progress.report_to(core)
+        if _installed_settings is None:
+            from tessalloc import _watch_torch
+
+            _watch_torch.begin()
+            if not launch.covers_children():
+                _send_tickets()
         _installed_settings = settings
         return
     _core.library().tessalloc_destroy(core)

@@ -5,7 +5,7 @@ from typing import TextIO
 from tessalloc.recording import LARGEST_NUMBER, Recording
 
 LONGEST_LINE = 4096
-_FORMS = {"a": "a ID BYTES STREAM", "f": "f ID", "r": "r ID STREAM", "m": "m step|eval|epoch"}
+_FORMS = {"a": "a ID BYTES STREAM", "f": "f ID", "r": "r ID STREAM", "m": "m step|eval|train|epoch"}
 _FIELD_COUNTS = {kind: len(form.split()) for kind, form in _FORMS.items()}
 
 

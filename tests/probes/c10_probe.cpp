@@ -21,6 +21,15 @@ void* base_allocation(void* pointer, size_t* size) {
   return caching::getBaseAllocation(pointer, size);
 }
 
+// Asks as a cuDNN convolution does, under a name like its.
+int probe_convolution_gets_workspace(size_t bytes) {
+  try {
+    return caching::get()->allocate(bytes).get() != nullptr;
+  } catch (const c10::OutOfMemoryError&) {
+    return 0;
+  }
+}
+
 void attach_tracker(void (*track)(int action, size_t address, size_t size)) {
   caching::attachAllocatorTraceTracker([track](const caching::TraceEntry& entry) {
     track(entry.action_, entry.addr_, entry.size_);

@@ -26,7 +26,7 @@ def wheel(tmp_path_factory):
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         succeeded(run(*git, *arguments))
-    succeeded(run(*PIP, "wheel", "-w", wheels, f"git+file://{source}"))
+    succeeded(run(*PIP, "wheel", "--no-deps", "-w", wheels, f"git+file://{source}"))
     shutil.rmtree(source)
     return next(wheels.glob("tessalloc-*.whl"))
 
@@ -36,7 +36,7 @@ def command(wheel, tmp_path_factory):
     """`tessalloc` in an environment that has nothing else."""
     venv = tmp_path_factory.mktemp("venv")
     succeeded(run(sys.executable, "-m", "venv", "--without-pip", venv))
-    succeeded(run(*PIP, "--python", venv / "bin/python", "install", "--no-index", wheel))
+    succeeded(run(*PIP, "--python", venv / "bin/python", "install", "--no-deps", wheel))
     return venv / "bin/tessalloc"
 
 
@@ -47,7 +47,7 @@ def test_it_replays_without_torch_and_says_what_training_needs(command, tmp_path
 
 def test_the_wheel_trains(wheel, script, tmp_path):
     site = tmp_path / "a site"
-    succeeded(run(*PIP, "install", "--no-index", "--target", site, wheel))
+    succeeded(run(*PIP, "install", "--no-deps", "--target", site, wheel))
     job = script("""
         import torch, tessalloc
         torch.nn.Linear(8, 8).cuda()(torch.empty(8, device="cuda")).sum().backward()

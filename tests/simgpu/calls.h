@@ -56,7 +56,8 @@ template <class Body>
 CUresult call_on_mappings(const char* name, Body&& body) {
   return call(name, [&](Machine& machine) {
     const Status status = machine.virtual_memory ? body(machine) : kNotSupported;
-    if (status != kOk && status != kOutOfMemory && status != kNotPermitted) {
+    if (status != kOk && status != kOutOfMemory && status != kNotPermitted &&
+        (status != kNotSupported || machine.host_pages)) {
       machine.violate(std::string(name) + " broke the rules for its arguments");
     }
     return status;

@@ -155,6 +155,20 @@ size_t simgpu_peak(int device) {
   return locked([&](Machine& machine) { return machine.memory.usage(device).peak; });
 }
 
+size_t simgpu_host_used() {
+  return locked([](Machine& machine) { return machine.memory.host_usage().used; });
+}
+
+size_t simgpu_host_peak() {
+  return locked([](Machine& machine) { return machine.memory.host_usage().peak; });
+}
+
+int simgpu_is_on_host(void* pointer, size_t bytes) {
+  return locked([&](Machine& machine) {
+    return machine.memory.is_on_host({reinterpret_cast<uintptr_t>(pointer), bytes}) ? 1 : 0;
+  });
+}
+
 size_t simgpu_unmapped_bytes() {
   return locked([&](Machine& machine) { return machine.memory.unmapped_bytes(); });
 }

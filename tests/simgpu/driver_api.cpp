@@ -133,6 +133,15 @@ CUresult cuMemFree(CUdeviceptr base) {
     return machine.memory.free_plain(base);
   });
 }
+// For whole pages only.
+CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, size_t size) {
+  return call_in_context("cuMemcpyDtoD", [&](Machine& machine, int device) {
+    return machine.submit(
+        device, nullptr, {{{to, size}, {}, true}, {{from, size}, {}, false}}, [=] {
+          Memory::copy_sparse(reinterpret_cast<void*>(to), reinterpret_cast<void*>(from), size);
+        });
+  });
+}
 CUresult cuMemGetAllocationGranularity(size_t* out, const CUmemAllocationProp*,
                                        CUmemAllocationGranularity_flags) {
   return call_on_mappings("cuMemGetAllocationGranularity", [&](Machine&) {
@@ -158,13 +167,17 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* out, size_t size,
                      const CUmemAllocationProp* properties, unsigned long long flags) {
   return call_on_mappings("cuMemCreate", [&](Machine& machine) {
     const CUmemLocation& location = properties->location;
+    const bool on_host = location.type == CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    if (on_host && !machine.host_pages) return kNotSupported;
     if (flags || properties->type != CU_MEM_ALLOCATION_TYPE_PINNED ||
-        location.type != CU_MEM_LOCATION_TYPE_DEVICE || !machine.has_device(location.id)) {
-      return simgpu::kInvalidValue;
+        !(on_host
+              ? location.id == 0
+              : location.type == CU_MEM_LOCATION_TYPE_DEVICE && machine.has_device(location.id))) {
+      return kInvalidValue;
     }
     const Memory::Abilities abilities{
         (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR) != 0,
-        properties->allocFlags.gpuDirectRDMACapable != 0};
+        properties->allocFlags.gpuDirectRDMACapable != 0, on_host};
     if (properties->requestedHandleTypes & CU_MEM_HANDLE_TYPE_FABRIC) return kNotPermitted;
     if (!machine.sharing && (abilities.exportable || abilities.rdma)) return kNotSupported;
     uint64_t handle = 0;

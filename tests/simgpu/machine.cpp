@@ -45,6 +45,7 @@ std::unique_ptr<Machine>& Machine::instance() {
     made->peer_access = from_environment("SIMGPU_PEER_ACCESS", 1) != 0;
     made->sharing = from_environment("SIMGPU_SHARING", 1) != 0;
     made->forbidden_fabric = from_environment("SIMGPU_FORBIDDEN_FABRIC", 0) != 0;
+    made->host_pages = from_environment("SIMGPU_HOST_PAGES", 1) != 0;
     return new std::unique_ptr<Machine>(std::move(made));
   }();
   return *machine;

@@ -77,6 +77,7 @@ class Machine {
   bool peer_access = true;
   bool sharing = true;            // file handles and RDMA
   bool forbidden_fabric = false;  // has fabric handles, but no IMEX channel
+  bool host_pages = true;
   bool hold_work = false;
   bool block_mappings = false;
 

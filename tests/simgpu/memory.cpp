@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstring>
 
 namespace simgpu {
 namespace {
@@ -57,8 +58,8 @@ Status Memory::free_reservation(Range range) {
 
 Status Memory::create(int device, size_t size, Abilities abilities, uint64_t& out) {
   if (size == 0 || size % kGranularity) return kInvalidValue;
-  Usage& usage = usage_.at(static_cast<size_t>(device));
-  if (size > capacity_ - usage.used) return kOutOfMemory;
+  Usage& usage = abilities.on_host ? host_usage_ : usage_.at(static_cast<size_t>(device));
+  if (!abilities.on_host && size > capacity_ - usage.used) return kOutOfMemory;
   if (ftruncate(file_, static_cast<off_t>(file_size_ + size)) != 0) return kOutOfMemory;
   out = next_handle_++;
   allocations_.emplace(out, Allocation{device, {file_size_, size}, abilities});
@@ -171,6 +172,24 @@ bool Memory::is_plain(uintptr_t address) const {
   return mapping != mappings_.end() && mapping->second.plain;
 }
 
+bool Memory::is_on_host(Range range) const {
+  for (auto it = mapping_at(range.begin); it != mappings_.end() && it->first < range.end(); ++it) {
+    if (allocations_.at(it->second.handle).abilities.on_host) return true;
+  }
+  return false;
+}
+
+void Memory::copy_sparse(void* to, const void* from, size_t size) {
+  constexpr size_t kHostPage = 4096;
+  std::vector<unsigned char> written(size / kHostPage);
+  mincore(const_cast<void*>(from), size, written.data());
+  madvise(to, size, MADV_REMOVE);
+  for (size_t at = 0; at < size; at += kHostPage) {
+    if (written[at / kHostPage] & 1)
+      std::memcpy(static_cast<char*>(to) + at, static_cast<const char*>(from) + at, kHostPage);
+  }
+}
+
 std::optional<int> Memory::owner(uintptr_t address) const {
   const auto mapping = mapping_at(address);
   if (mapping == mappings_.end()) return std::nullopt;
@@ -229,7 +248,8 @@ void Memory::drop_if_unused(uint64_t handle) {
   const Allocation& allocation = allocations_.at(handle);
   if (!allocation.released || allocation.mappings > 0) return;
   if (!allocation.imported) {
-    usage_.at(static_cast<size_t>(allocation.device)).used -= allocation.physical.size;
+    (allocation.abilities.on_host ? host_usage_ : usage_.at(static_cast<size_t>(allocation.device)))
+        .used -= allocation.physical.size;
   }
   if (!allocation.imported && !is_imported_elsewhere(allocation)) {
     fallocate(file_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,

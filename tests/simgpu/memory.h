@@ -33,7 +33,7 @@ class Memory {
   };
 
   struct Abilities {
-    bool exportable = false, rdma = false;
+    bool exportable = false, rdma = false, on_host = false;
   };
 
   Memory(int devices, size_t capacity);
@@ -43,6 +43,7 @@ class Memory {
 
   size_t capacity() const { return capacity_; }
   const Usage& usage(int device) const { return usage_.at(static_cast<size_t>(device)); }
+  const Usage& host_usage() const { return host_usage_; }
   size_t mapping_count() const { return mappings_.size(); }
   size_t reservation_count() const { return reservations_.size(); }
   size_t unmapped_bytes() const { return unmapped_bytes_; }
@@ -78,6 +79,9 @@ class Memory {
 
   bool is_device_address(uintptr_t address) const;
   bool is_plain(uintptr_t address) const;
+  bool is_on_host(Range range) const;  // any of it
+  // Copies only what has ever been written, so that it costs no RAM.
+  static void copy_sparse(void* to, const void* from, size_t size);
   // The device whose memory is at the address.
   std::optional<int> owner(uintptr_t address) const;
   // Rises whenever a page under the range is mapped at some address.
@@ -120,6 +124,7 @@ class Memory {
 
   size_t capacity_;
   std::vector<Usage> usage_;
+  Usage host_usage_;
   int file_;
   size_t file_size_ = 0;
   uint64_t next_handle_ = 1;

@@ -41,7 +41,8 @@ typedef struct tessalloc_snapshot_visitor {
 } tessalloc_snapshot_visitor;
 
 /* Visits the segments of a pool by address, or with {0, 0} all of the device's, whose sizes add up
- * to its reserved bytes. They are as they were at one moment, and no lock is held meanwhile. */
+ * to its reserved and spilled bytes. They are as they were at one moment, and no lock is held
+ * meanwhile. */
 TESSALLOC_API tessalloc_status tessalloc_snapshot(tessalloc_allocator* allocator, int device,
                                                   tessalloc_pool pool,
                                                   const tessalloc_snapshot_visitor* visitor);
@@ -79,13 +80,16 @@ typedef struct tessalloc_change {
   tessalloc_pool pool;
 } tessalloc_change;
 
-/* Either function may be NULL. */
+/* Any function may be NULL. */
 typedef struct tessalloc_hooks {
   /* Told of each change in order, by the thread that makes it, inside the device's lock. It must
    * not call Tessalloc. */
   void (*observe)(void* context, const tessalloc_change* change);
   /* Called when a request misses the cache, outside every lock. It may free blocks. */
   void (*collect)(void* context);
+  /* Asked before a request spills, by its thread. It must not call Tessalloc. 0 refuses the
+   * request, as suits a workspace that its caller can do without. */
+  int (*may_spill)(void* context);
   void* context;
 } tessalloc_hooks;
 

@@ -14,7 +14,8 @@ enum {
   TESSALLOC_EVENT_RECORD_STREAM = 2,
   TESSALLOC_EVENT_STEP = 3,
   TESSALLOC_EVENT_EVAL = 4,
-  TESSALLOC_EVENT_EPOCH = 5
+  TESSALLOC_EVENT_EPOCH = 5,
+  TESSALLOC_EVENT_TRAIN = 6 /* ends an evaluation, as a step or an epoch also does */
 };
 
 typedef struct tessalloc_event {
@@ -31,6 +32,24 @@ TESSALLOC_API tessalloc_status tessalloc_replay(const tessalloc_event* events, s
                                                 const char* settings, size_t capacity,
                                                 size_t pending_steps, size_t* served,
                                                 tessalloc_stats* stats, size_t stats_size);
+
+typedef struct tessalloc_replay_watcher {
+  /* Called after every `interval` events and after the last, with the events served so far and the
+   * most bytes reserved and spilled since the previous call. Non-zero stops the replay there. */
+  int (*progress)(void* context, size_t served, size_t reserved, size_t spilled);
+  /* Gets each warning in place of stderr. Either function may be NULL. */
+  void (*warning)(void* context, const char* text);
+  void* context;
+  size_t interval;
+} tessalloc_replay_watcher;
+
+/* As tessalloc_replay. */
+TESSALLOC_API tessalloc_status tessalloc_replay_watched(const tessalloc_event* events, size_t count,
+                                                        const char* settings, size_t capacity,
+                                                        size_t pending_steps,
+                                                        const tessalloc_replay_watcher* watcher,
+                                                        size_t* served, tessalloc_stats* stats,
+                                                        size_t stats_size);
 
 #ifdef __cplusplus
 }

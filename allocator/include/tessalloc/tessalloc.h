@@ -40,6 +40,16 @@ typedef struct tessalloc_gauge {
 /* Indices into each array of gauges. A small block is at most 1 MiB. */
 enum { TESSALLOC_ALL = 0, TESSALLOC_SMALL = 1, TESSALLOC_LARGE = 2, TESSALLOC_POOLS = 3 };
 
+/* Why a request was refused. docs/out-of-memory.md explains each. */
+typedef enum tessalloc_verdict {
+  TESSALLOC_NO_VERDICT = 0,
+  TESSALLOC_OUTLIER = 1,
+  TESSALLOC_GROWTH = 2,
+  TESSALLOC_TOO_LARGE = 3,
+  TESSALLOC_EXTERNAL = 4,
+  TESSALLOC_FRAGMENTATION = 5
+} tessalloc_verdict;
+
 /* Fields are only ever appended; functions that fill it take the caller's sizeof. */
 typedef struct tessalloc_stats {
   tessalloc_gauge allocated_blocks[TESSALLOC_POOLS];
@@ -57,9 +67,18 @@ typedef struct tessalloc_stats {
   int64_t device_syncs;
   int64_t cache_flushes; /* times that every idle page was given back */
   int64_t ooms;
+  tessalloc_gauge spilled_bytes; /* host-located pages, which are not among the reserved bytes */
+  int64_t spills;                /* requests that were given some */
+  int64_t returned_bytes;        /* moved from them to the device */
+  int64_t released_bytes;        /* given back where an epoch or a window of steps ended */
+  int64_t steps, epochs;         /* that have ended; no reset applies to these */
+  int64_t verdict;               /* on the latest refusal */
 } tessalloc_stats;
 
 TESSALLOC_API const char* tessalloc_version(void);
+
+/* "outlier" and so on, or NULL for a number that is no verdict. */
+TESSALLOC_API const char* tessalloc_verdict_name(int64_t verdict);
 
 /* Why this thread's latest failed call failed. Valid until its next failure. */
 TESSALLOC_API const char* tessalloc_last_error(void);

@@ -9,7 +9,7 @@ namespace tessalloc {
 namespace {
 
 // Fixed, so that reporting cannot itself fail, even while the thread is ending.
-thread_local std::array<char, 1024> last_error = {};
+thread_local std::array<char, 2048> last_error = {};
 
 tessalloc_status keep(tessalloc_status status, const char* message) {
   static_cast<void>(std::snprintf(last_error.data(), last_error.size(), "%s", message));

@@ -1,9 +1,11 @@
 #include "tessalloc/replay.h"
 
+#include <algorithm>
 #include <string>
 #include <unordered_map>
 
 #include "api/boundary.h"
+#include "device/boundaries.h"
 #include "device/requests.h"
 #include "driver/model_driver.h"
 
@@ -15,9 +17,11 @@ class Replay {
   Replay(const Settings& settings, size_t capacity, size_t pending_steps)
       : driver_(capacity, pending_steps), device_(0, driver_, settings) {}
 
-  tessalloc_stats stats() { return device_.ledger.stats(); }
+  Device& device() { return device_; }
 
-  void play(const tessalloc_event& event) {
+  // Those after it, up to `end`, only tell how long the epoch is.
+  void play(const tessalloc_event& event, const tessalloc_event* end) {
+    if (steps_left_ == 0 && event.kind == TESSALLOC_EVENT_STEP) measure_epoch(&event, end);
     switch (event.kind) {
       case TESSALLOC_EVENT_ALLOCATE:
         if (live_.count(event.block)) reject(event, "is allocated twice");
@@ -33,9 +37,22 @@ class Replay {
         break;
       case TESSALLOC_EVENT_STEP:
         driver_.end_step();
+        set_phase(device_, "train");
+        --steps_left_;
+        if (end_step(device_, epoch_steps_ ? 1 - static_cast<double>(steps_left_) /
+                                                     static_cast<double>(epoch_steps_)
+                                           : 0) > 0) {
+          return_spilled(device_, true, [&](int) -> Driver& { return driver_; });
+        }
         break;
       case TESSALLOC_EVENT_EVAL:
+        set_phase(device_, "eval");
+        break;
       case TESSALLOC_EVENT_EPOCH:
+        end_epoch(device_);
+        [[fallthrough]];
+      case TESSALLOC_EVENT_TRAIN:
+        set_phase(device_, "train");
         break;
       default:
         throw Error(TESSALLOC_INVALID_ARGUMENT, "unknown event kind " + std::to_string(event.kind));
@@ -43,6 +60,13 @@ class Replay {
   }
 
  private:
+  void measure_epoch(const tessalloc_event* event, const tessalloc_event* end) {
+    for (; event != end && event->kind != TESSALLOC_EVENT_EPOCH; ++event) {
+      steps_left_ += event->kind == TESSALLOC_EVENT_STEP ? 1 : 0;
+    }
+    epoch_steps_ = event == end ? 0 : steps_left_;
+  }
+
   [[noreturn]] static void reject(const tessalloc_event& event, const char* why) {
     throw Error(TESSALLOC_INVALID_ARGUMENT, "block " + std::to_string(event.block) + " " + why);
   }
@@ -60,29 +84,63 @@ class Replay {
 
   ModelDriver driver_;
   Device device_;
+  size_t steps_left_ = 0;
+  size_t epoch_steps_ = 0;  // 0 if the trace ends first
   std::unordered_map<uint64_t, Address> live_;
   std::unordered_map<uint64_t, uint64_t> streams_;
 };
 
+void play_all(Replay& replay, const tessalloc_event* events, size_t count,
+              const tessalloc_replay_watcher& watcher, size_t& next) {
+  Device& device = replay.device();
+  if (watcher.warning) {
+    device.warning_sink = [&](const std::string& text) {
+      watcher.warning(watcher.context, text.c_str());
+    };
+  }
+  size_t reserved = 0;
+  size_t spilled = 0;
+  while (next < count) {
+    replay.play(events[next], events + count);
+    ++next;
+    if (!watcher.progress) continue;
+    reserved = std::max(reserved, device.reserved_bytes.current());
+    spilled = std::max(spilled, device.spilled_bytes.current());
+    if (next % std::max<size_t>(watcher.interval, 1) != 0 && next < count) continue;
+    if (watcher.progress(watcher.context, next, std::exchange(reserved, 0),
+                         std::exchange(spilled, 0)))
+      return;
+  }
+}
+
 }  // namespace
 }  // namespace tessalloc
+
+tessalloc_status tessalloc_replay_watched(const tessalloc_event* events, size_t count,
+                                          const char* settings, size_t capacity,
+                                          size_t pending_steps,
+                                          const tessalloc_replay_watcher* watcher, size_t* served,
+                                          tessalloc_stats* stats, size_t stats_size) {
+  using namespace tessalloc;
+  return guarded([&] {
+    size_t& next = required(served, "served") = 0;
+    tessalloc_stats& out = required(stats, "stats");
+    if (count > 0) required(events, "events");
+    Replay replay(Settings::load(settings), std::min(capacity, kLargestSize), pending_steps);
+    try {
+      play_all(replay, events, count, required(watcher, "watcher"), next);
+    } catch (...) {
+      copy_out(replay.device().stats(), out, stats_size);
+      throw;
+    }
+    copy_out(replay.device().stats(), out, stats_size);
+  });
+}
 
 tessalloc_status tessalloc_replay(const tessalloc_event* events, size_t count, const char* settings,
                                   size_t capacity, size_t pending_steps, size_t* served,
                                   tessalloc_stats* stats, size_t stats_size) {
-  using tessalloc::required;
-  return tessalloc::guarded([&] {
-    size_t& next = required(served, "served") = 0;
-    tessalloc_stats& out = required(stats, "stats");
-    if (count > 0) required(events, "events");
-    tessalloc::Replay replay(tessalloc::Settings::load(settings),
-                             std::min(capacity, tessalloc::kLargestSize), pending_steps);
-    try {
-      for (; next < count; ++next) replay.play(events[next]);
-    } catch (...) {
-      tessalloc::copy_out(replay.stats(), out, stats_size);
-      throw;
-    }
-    tessalloc::copy_out(replay.stats(), out, stats_size);
-  });
+  const tessalloc_replay_watcher nobody{};
+  return tessalloc_replay_watched(events, count, settings, capacity, pending_steps, &nobody, served,
+                                  stats, stats_size);
 }

@@ -101,12 +101,8 @@ tessalloc_status tessalloc_allow_peer(tessalloc_allocator* allocator, int device
 tessalloc_status tessalloc_get_stats(tessalloc_allocator* allocator, int device,
                                      tessalloc_stats* out, size_t out_size) {
   return guarded([&] {
-    tessalloc_stats stats{};
-    if (Device* open = checked(allocator).device_if_open(device)) {
-      const std::lock_guard lock(open->lock);
-      stats = open->ledger.stats();
-    }
-    copy_out(stats, required(out, "out"), out_size);
+    Device* open = checked(allocator).device_if_open(device);
+    copy_out(open ? open->stats() : tessalloc_stats{}, required(out, "out"), out_size);
   });
 }
 

@@ -37,6 +37,12 @@ class Backing {
   virtual Block* supply(const Request& request) = 0;
   virtual void abandon_request() = 0;
 
+  // See Note [Spill]. As `supply`, with host-located pages of up to `budget` bytes in all. Throws,
+  // with the reason, where it returns no block.
+  virtual Block* spill(const Request& request, size_t budget) = 0;
+  virtual void release_idle_spill() = 0;
+  virtual void return_spilled(size_t limit) = 0;
+
   // The one call made inside the lock. See Note [Loans].
   virtual void repay_loans() = 0;
 
@@ -44,6 +50,8 @@ class Backing {
   virtual void release_idle(size_t bytes) = 0;
 
   virtual size_t largest_available(size_t limit) = 0;
+  // In which it takes memory from the device.
+  virtual size_t unit(size_t limit) = 0;
 
   // Opens what is mapped now. DeviceState::accessors says who may use later mappings.
   virtual void allow_peer(int peer) = 0;

@@ -27,6 +27,9 @@ struct Tallies {
   size_t device_syncs = 0;
   size_t cache_flushes = 0;
   size_t ooms = 0;
+  size_t spills = 0;
+  size_t returned_bytes = 0;
+  size_t released_bytes = 0;
 };
 
 // What a device's allocator shares with its backing.
@@ -52,6 +55,7 @@ struct DeviceState {
     if (private_share) private_share->add(pool, bytes);
     reserved_handles.add(pool, 1);
     reserved_bytes.add(pool, bytes);
+    journal.record(Recorder::kReserved, reserved_bytes.current());
   }
 
   void remove_reserved(Pool pool, size_t bytes, Gauge* private_share = nullptr) {
@@ -59,6 +63,13 @@ struct DeviceState {
     if (private_share) private_share->remove(pool, bytes);
     reserved_handles.remove(pool, 1);
     reserved_bytes.remove(pool, bytes);
+    journal.record(Recorder::kReserved, reserved_bytes.current());
+  }
+
+  void change_spilled(size_t bytes, bool rises) {
+    const std::lock_guard guard(lock);
+    rises ? spilled_bytes.add(kLargePool, bytes) : spilled_bytes.remove(kLargePool, bytes);
+    journal.record(Recorder::kSpilled, spilled_bytes.current());
   }
 
   size_t reserved() {
@@ -107,6 +118,7 @@ struct DeviceState {
                                     Heap(kLoanHeap, journal)};
   Gauge reserved_handles;
   Gauge reserved_bytes;
+  Gauge spilled_bytes;
   Tallies tallies;
 
   // A drain is a wait for the whole device, which covers graphs and streams that we never saw.

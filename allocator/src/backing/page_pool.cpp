@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "backing/segments.h"
 #include "support/error.h"
 
 namespace tessalloc {
@@ -37,6 +38,7 @@ PagePool::~PagePool() {
     succeeds([&] { state_.driver.unmap(address(first), count * page_size_); });
   });
   for (const Page& page : pages_) succeeds([&] { state_.driver.release_page(page.handle); });
+  if (scratch_) succeeds([&] { state_.driver.free_addresses(scratch_->base, scratch_->size); });
 }
 
 Slot& PagePool::slot(Place place) {
@@ -61,6 +63,31 @@ bool PagePool::create(Pool pool) {
   return true;
 }
 
+bool PagePool::create_on_host() {
+  std::list<Page> fresh(1);
+  state_.tally(&Tallies::driver_calls);
+  const auto handle = state_.driver.create_host_page(page_size_);
+  if (!handle) return false;
+  fresh.front().handle = *handle;
+  fresh.front().on_host = true;
+  pages_.splice(pages_.end(), fresh);
+  ++host_pages_;
+  state_.change_spilled(page_size_, true);
+  return true;
+}
+
+Place PagePool::scratch() {
+  if (!scratch_) scratch_ = reserve_segment(state_, page_size_, page_size_, page_size_);
+  return {&*scratch_, 0};
+}
+
+void PagePool::free_scratch_if_unmapped() {
+  if (!scratch_ || !forget_if_unmapped(*scratch_)) return;
+  state_.tally(&Tallies::driver_calls);
+  state_.driver.free_addresses(scratch_->base, scratch_->size);
+  scratch_.reset();
+}
+
 void PagePool::release_unmapped() {
   for (auto page = pages_.begin(); page != pages_.end();) {
     if (page->mappings > 0) {
@@ -69,7 +96,12 @@ void PagePool::release_unmapped() {
     }
     state_.tally(&Tallies::driver_calls);
     state_.driver.release_page(page->handle);
-    state_.remove_reserved(page->pool, page_size_);
+    if (page->on_host) {
+      --host_pages_;
+      state_.change_spilled(page_size_, false);
+    } else {
+      state_.remove_reserved(page->pool, page_size_);
+    }
     page = pages_.erase(page);
   }
 }

@@ -35,6 +35,7 @@ struct Page {
   std::optional<Place> origin;  // its last home outside the loan heap
   Mark last_use;                // while spare
   size_t mappings = 0;
+  bool on_host = false;  // see Note [Spill]
 
   // Scratch for planning one request.
   bool idle = false;
@@ -64,7 +65,8 @@ class PagePool {
   PagePool& operator=(const PagePool&) = delete;
 
   size_t page_size() const { return page_size_; }
-  size_t reserved_bytes() const { return pages_.size() * page_size_; }
+  size_t reserved_bytes() const { return (pages_.size() - host_pages_) * page_size_; }
+  size_t spilled_bytes() const { return host_pages_ * page_size_; }
   std::list<Page>& pages() { return pages_; }
   size_t page_count() const { return pages_.size(); }
   size_t spare_count() const { return pages_.size() - homes_; }
@@ -78,6 +80,8 @@ class PagePool {
 
   // Adds a spare page, unless the device is full.
   bool create(Pool pool);
+  // Likewise, unless the host cannot spare one.
+  bool create_on_host();
   // Releases spare pages that are mapped nowhere.
   void release_unmapped();
 
@@ -93,6 +97,10 @@ class PagePool {
   void move_home(Page& page, Place place);
   // Makes the page spare, and its home an alias.
   void evict(Page& page, Mark last_use);
+
+  // An address outside the heaps, at which to fill a page.
+  Place scratch();
+  void free_scratch_if_unmapped();
 
   // Stops tracking a segment if nothing is mapped in it.
   bool forget_if_unmapped(const Segment& segment);
@@ -110,6 +118,8 @@ class PagePool {
   size_t page_size_;
   std::list<Page> pages_;
   std::unordered_map<const Segment*, std::vector<Slot>> slots_;
+  std::optional<Segment> scratch_;
+  size_t host_pages_ = 0;
   size_t mappings_ = 0;
   size_t homes_ = 0;
   uint64_t evictions_ = 0;

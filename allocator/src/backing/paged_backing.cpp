@@ -6,6 +6,7 @@
 
 #include "backing/loans.h"
 #include "backing/segments.h"
+#include "backing/spill.h"
 #include "support/error.h"
 
 namespace tessalloc {
@@ -157,6 +158,49 @@ Block* PagedBacking::back(const Request& request, const Window& window, const Wi
   return heap.fill(claim, request.size, mark);
 }
 
+Block* PagedBacking::spill(const Request& request, size_t budget) {
+  PagePool& pages = pages_for(request.limit);
+  const auto usable = [&](const Mark& mark) { return request.can_use(mark); };
+  for (;;) {
+    std::unique_lock lock(state_.lock);
+    repay_loans();
+    Survey survey(state_, pages, usable, 0, &request.stream, true);
+    const auto find = [&](size_t most_new_pages) {
+      return find_window(request.size, kLoanHeap, Donors::kAnyIdle, most_new_pages,
+                         request.may_unmap, survey, pages);
+    };
+    const auto wanted = find(kUnlimited);
+    if (!wanted) {
+      lock.unlock();
+      add_segment(kLoanHeap, request.size);
+      continue;
+    }
+    const size_t lacking =
+        wanted->new_pages - survey.admit_spilled(pages, usable, wanted->new_pages, &request.stream);
+    if (const auto window = find(0))
+      return back(request, *window, WindowPlan(*window, survey, pages), lock);
+    lock.unlock();
+    add_pages_for_spill(std::max<size_t>(lacking, 1), request.limit, budget);
+  }
+}
+
+void PagedBacking::add_pages_for_spill(size_t count, size_t limit, size_t budget) {
+  PagePool& pages = *pages_;
+  while (count > 0 && state_.room(limit, 0) >= pages.page_size() && pages.create(kLargePool))
+    --count;
+  if (pages.spilled_bytes() + count * pages.page_size() > budget) {
+    throw Error(TESSALLOC_OUT_OF_MEMORY, "its budget of " + format_size(budget) + " is too small");
+  }
+  for (; count > 0; --count) {
+    if (!pages.create_on_host())
+      throw Error(TESSALLOC_OUT_OF_MEMORY, "the host is short of memory too");
+  }
+}
+
+void PagedBacking::release_idle_spill() { tessalloc::release_idle_spill(state_, *pages_); }
+
+void PagedBacking::return_spilled(size_t limit) { return_spill(state_, *pages_, limit); }
+
 void PagedBacking::abandon_request() {
   if (pages_) succeeds([&] { pages_->release_unmapped(); });
 }
@@ -169,8 +213,10 @@ void PagedBacking::release_idle(size_t bytes) {
     release_finished_pages(round_up(bytes, pages_->page_size()) / pages_->page_size(), nullptr);
     return;
   }
+  if (pages_->spilled_bytes() > 0) release_idle_spill();
   release_finished_pages(kUnlimited, nullptr);
   pages_->unmap_finished(pages_->aliases(), nullptr);
+  pages_->free_scratch_if_unmapped();
   free_unused_segments();
 }
 
@@ -198,7 +244,11 @@ std::vector<Extent> PagedBacking::extents(const Segment& segment, Address begin,
   std::vector<Extent> found;
   for (Place place{&segment, (begin - segment.base) / page_size}; pages_->address(place) < end;
        ++place.index) {
-    found.push_back({pages_->address(place), page_size, pages_->slot(place).page->handle});
+    const Page& page = *pages_->slot(place).page;
+    if (page.on_host)
+      throw Error(TESSALLOC_UNSUPPORTED,
+                  "this tensor has spilled to the host, and cannot be shared until it is back");
+    found.push_back({pages_->address(place), page_size, page.handle});
   }
   return found;
 }
@@ -262,7 +312,7 @@ void PagedBacking::release_finished_pages(size_t most, const Stream* caller) {
   {
     const std::lock_guard lock(state_.lock);
     Survey survey(state_, pages, is_finished, 0, nullptr);
-    std::sort(survey.idle.begin(), survey.idle.end(), better_donor);
+    std::sort(survey.idle.begin(), survey.idle.end(), sooner_released);
     survey.idle.resize(std::min(survey.idle.size(), most));
     evict(state_, pages, survey.idle, Mark{});
   }

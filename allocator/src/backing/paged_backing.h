@@ -21,6 +21,10 @@ class PagedBacking final : public Backing {
 
   Block* supply(const Request& request) override;
   void abandon_request() override;
+  Block* spill(const Request& request, size_t budget) override;
+  void release_idle_spill() override;
+  void return_spilled(size_t limit) override;
+  size_t unit(size_t limit) override { return pages_for(limit).page_size(); }
   void repay_loans() override;
   void release_idle(size_t bytes) override;
   size_t largest_available(size_t limit) override;
@@ -42,6 +46,7 @@ class PagedBacking final : public Backing {
   Block* find_and_back(const Request& request);
   Block* back(const Request& request, const Window& window, const WindowPlan& plan,
               std::unique_lock<SpinLock>& lock);
+  void add_pages_for_spill(size_t count, size_t limit, size_t budget);
   void add_segment(HeapId heap, size_t request_size);
   void free_unused_segments();
 

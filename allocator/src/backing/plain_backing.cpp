@@ -29,6 +29,10 @@ Block* PlainBacking::supply(const Request& request) {
   return nullptr;
 }
 
+Block* PlainBacking::spill(const Request&, size_t) {
+  throw Error(TESSALLOC_UNSUPPORTED, "plain segments cannot spill");
+}
+
 void PlainBacking::release_idle(size_t bytes) {
   while (bytes > 0) {
     const size_t released = release_largest_idle_segment(nullptr);

@@ -17,6 +17,10 @@ class PlainBacking final : public Backing {
   Block* supply(const Request& request) override;
   void abandon_request() override {}  // a segment is only taken when it serves the request
   void repay_loans() override {}      // it makes none
+  Block* spill(const Request& request, size_t budget) override;
+  void release_idle_spill() override {}
+  void return_spilled(size_t /*limit*/) override {}
+  size_t unit(size_t /*limit*/) override { return 2 * kMiB; }
   void release_idle(size_t bytes) override;
   size_t largest_available(size_t limit) override;
   void allow_peer(int /*peer*/) override {}  // cuCtxEnablePeerAccess covers plain memory

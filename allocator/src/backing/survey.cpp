@@ -38,10 +38,11 @@ void add_idle_pages(const Span& span, PagePool& pool, const Stream* caller,
 }  // namespace
 
 Survey::Survey(DeviceState& state, PagePool& pool, const Heap::Usable& usable, size_t smallest_seed,
-               const Stream* caller) {
+               const Stream* caller, bool for_spilling)
+    : spilling(for_spilling) {
   for (Page& page : pool.pages()) {
     page.idle = false;
-    if (page.home || !usable(page.last_use)) continue;
+    if (page.home || page.on_host || !usable(page.last_use)) continue;
     idle.push_back({&page, nullptr, 0, must_wait(page.last_use, caller)});
     ++spares;
   }
@@ -49,7 +50,31 @@ Survey::Survey(DeviceState& state, PagePool& pool, const Heap::Usable& usable, s
     spans[heap.id()] = heap.spans(usable, smallest_seed);
     for (const Span& span : spans[heap.id()]) add_idle_pages(span, pool, caller, idle);
   }
+  const auto left_alone = [&](const IdlePage& entry) { return entry.page->on_host && !spilling; };
+  idle.erase(std::remove_if(idle.begin(), idle.end(), left_alone), idle.end());
   for (const IdlePage& entry : idle) entry.page->idle = true;
+}
+
+size_t Survey::admit_spilled(PagePool& pool, const Heap::Usable& usable, size_t count,
+                             const Stream* caller) {
+  size_t admitted = 0;
+  for (Page& page : pool.pages()) {
+    if (admitted == count || !page.on_host || page.home || !usable(page.last_use)) continue;
+    idle.push_back({&page, nullptr, 0, must_wait(page.last_use, caller)});
+    page.idle = true;
+    ++admitted;
+  }
+  spares += admitted;
+  return admitted;
+}
+
+bool sooner_released(const IdlePage& a, const IdlePage& b) {
+  const auto rank = [](const IdlePage& idle) {
+    const auto& home = idle.page->home;
+    return std::tuple(home.has_value(), idle.page->pool == kSmallPool, home ? ~home->index : 0,
+                      idle.page->handle);
+  };
+  return rank(a) < rank(b);
 }
 
 bool better_donor(const IdlePage& a, const IdlePage& b) {

@@ -19,15 +19,23 @@ struct IdlePage {
 // are. A run is eaten from its top, so that the rest of it stays in one piece.
 bool better_donor(const IdlePage& a, const IdlePage& b);
 
+// Spare pages first, then those of the large heaps from the top down, so that what stays is dense.
+bool sooner_released(const IdlePage& a, const IdlePage& b);
+
 // What is there to build with: the unused spans of the heaps, and the pages that hold nothing.
 // It is valid while the device's lock is held and no block merges.
 struct Survey {
   // Also sets each page's `idle`.
   Survey(DeviceState& state, PagePool& pool, const Heap::Usable& usable, size_t smallest_seed,
-         const Stream* caller);
+         const Stream* caller, bool for_spilling = false);
 
+  // Adds up to `count` spare host-located pages, and returns how many.
+  size_t admit_spilled(PagePool& pool, const Heap::Usable& usable, size_t count,
+                       const Stream* caller);
+
+  bool spilling;  // otherwise host-located pages are left alone
   std::array<std::vector<Span>, kHeaps> spans;
-  std::vector<IdlePage> idle;  // the spare ones first
+  std::vector<IdlePage> idle;
   size_t spares = 0;
 };
 

@@ -18,15 +18,20 @@ enum Kind : uint8_t {
   kPendingAlias,  // the same, but the address could not be unmapped yet
   kEmpty,
   kOccupied,  // an alias that has to be unmapped first
-  kBlocked,   // the same, with work pending on it
+  kBlocked,   // the same, with work pending on it; or on the host, for a request that is not
+              // spilling
   kKinds,
 };
 
 // Counts what the slots under a window are, as it slides up a span.
 class SlidingWindow {
  public:
-  SlidingWindow(const Span& span, PagePool& pool, Donors donors)
-      : span_(span), pool_(pool), slots_(pool.slots(span.segment())), donors_(donors) {
+  SlidingWindow(const Span& span, PagePool& pool, Donors donors, bool spilling)
+      : span_(span),
+        pool_(pool),
+        slots_(pool.slots(span.segment())),
+        donors_(donors),
+        spilling_(spilling) {
     first_ = end_ = index_of(span.begin);
   }
   ~SlidingWindow() {
@@ -59,6 +64,10 @@ class SlidingWindow {
   }
 
   Kind kind_of(size_t index) const {
+    if (const Page* page = index < slots_.size() ? slots_[index].page : nullptr;
+        page && page->on_host && !spilling_ && page->home == Place{&span_.segment(), index}) {
+      return kBlocked;
+    }
     if (start_of(index) < span_.begin || start_of(index + 1) > span_.end) return kShared;
     if (index >= slots_.size() || !slots_[index].page) return kEmpty;
     const Slot& slot = slots_[index];
@@ -82,6 +91,7 @@ class SlidingWindow {
   const PagePool& pool_;
   const std::vector<Slot>& slots_;
   Donors donors_;
+  bool spilling_;
   size_t first_;
   size_t end_;
   std::array<size_t, kKinds> kinds_ = {};
@@ -96,7 +106,7 @@ std::optional<Window> find_window(size_t size, HeapId heap, Donors donors, size_
   std::tuple<size_t, size_t, Address> best_rank;
   for (const Span& span : survey.spans[heap]) {
     if (span.size() < size) continue;
-    SlidingWindow slots(span, pool, donors);
+    SlidingWindow slots(span, pool, donors, survey.spilling);
     for (size_t first = slots.index_of(span.begin); first <= slots.first_never_mapped(); ++first) {
       const Address begin = std::max(span.begin, slots.start_of(first));
       if (begin + size > span.end) break;

@@ -64,6 +64,7 @@ struct Block {
   Block* above = nullptr;
   Mark mark;  // the stream that owns it and, once it is freed, its last use there
   size_t requested = 0;
+  uint64_t number = 0;  // in the trace
   Segment* segment = nullptr;
   Slab* slab = nullptr;       // cells only
   StreamUse* uses = nullptr;  // from record_stream

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <future>
 #include <limits>
 #include <memory>
@@ -15,6 +16,9 @@
 #include "sharing/exports.h"
 #include "sharing/imports.h"
 #include "support/reentry.h"
+#include "support/warning.h"
+#include "training/demand.h"
+#include "training/timeline.h"
 
 namespace tessalloc {
 
@@ -28,17 +32,32 @@ struct Device : DeviceState {
     return bytes + static_cast<size_t>(static_cast<double>(bytes) * slack);
   }
 
+  // Outside the lock.
+  tessalloc_stats stats();
+  void warn(const std::string& text) const {
+    warning_sink("GPU " + std::to_string(device) + ": " + text);
+  }
+
+  std::function<void(const std::string&)> warning_sink = tessalloc::warn;
+  const size_t spill_budget;
   const bool mapped;  // at first
   const double slack;
   std::atomic<size_t> limit{std::numeric_limits<size_t>::max()};
 
   Ledger ledger{*this};
   Headroom headroom;
+  Timeline timeline;
+  Demand demand;
+  size_t capacity = traits.total_bytes;  // that others and the limit left us, when last seen
+  size_t fewest_others = SIZE_MAX;
+  tessalloc_verdict verdict = TESSALLOC_NO_VERDICT;
 
   std::mutex growth;  // see Note [Two locks]
   std::unique_ptr<Backing> backing;
   std::unique_ptr<Backing> retired_backing;  // holds the mapped memory of a stationary device
   PoolSet pools;
+  bool warned_of_spill = false;
+  bool warned_of_stranding = false;
   Imports imports{*this};
   Exports exports{driver};
   std::future<void> background_drain;  // last, so that it ends before anything that it uses

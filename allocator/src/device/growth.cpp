@@ -35,7 +35,7 @@ bool is_hoarded(Device& device, const Request& request) {
 void prepare(Device& device, Request& request) {
   std::unique_lock lock(device.lock);
   Ledger& ledger = device.ledger;
-  const size_t peak = std::max(ledger.peak_since_flush, ledger.common_bytes() + request.size);
+  const size_t peak = std::max(ledger.provided_peak(), ledger.common_bytes() + request.size);
   request.allowance = device.with_slack(peak);
   device.streams.refresh(&request.stream, false);
   ledger.recycle_finished();
@@ -56,7 +56,7 @@ bool could_ever_fit(Device& device, const Request& request) {
   const size_t most = std::max(reserved, std::min(request.limit, reserved + available));
   // A slab that does not fit still leaves hope for its one cell.
   const size_t least = request.pool == kSmallPool ? kAlignment : request.size;
-  return device.ledger.allocated_bytes() + least <= most;
+  return device.ledger.allocated_bytes() + least <= most + device.spilled_bytes.current();
 }
 
 // Frees about as much as the request needs. False if there was nothing left to free.
@@ -109,6 +109,30 @@ Block* take_any_gap(Device& device, Request request) {
   return device.backing->supply(request);
 }
 
+// See Note [Spill]. A refusal's cause is thrown.
+Block* spill(Device& device, Request request) {
+  if (device.spill_budget == 0 || !device.journal.may_spill()) return nullptr;
+  request.pool = kLargePool;
+  request.urgent = true;
+  Block* block = nullptr;
+  try {
+    block = device.backing->spill(request, device.spill_budget);
+  } catch (const Error& error) {
+    if (error.status() == TESSALLOC_DRIVER_ERROR) throw;
+    throw Error(TESSALLOC_OUT_OF_MEMORY, std::string("It could not spill: ") + error.what());
+  }
+  std::unique_lock lock(device.lock);
+  ++device.tallies.spills;
+  const std::string position = device.timeline.position();
+  lock.unlock();
+  if (!std::exchange(device.warned_of_spill, true)) {
+    device.warn("the device is full in " + position + ", so requests spill to host memory, up to " +
+                format_size(device.spill_budget) +
+                ". Such steps run slowly. tessalloc.stats() counts them.");
+  }
+  return block;
+}
+
 Block* supply_common(Device& device, size_t size, Stream& stream) {
   Request request{pool_for(size), size, stream, device.limit};
   request.may_unmap = !device.in_capture(nullptr);
@@ -117,9 +141,13 @@ Block* supply_common(Device& device, size_t size, Stream& stream) {
   Block* block = escalate(device, whole_slab);
   if (!block && request.pool == kSmallPool) block = take_any_gap(device, request);
 
-  const std::lock_guard lock(device.lock);
-  if (!block) return device.pools.take_on_oom(size, stream);
-  return block->size > size ? device.ledger.arenas.take_from_new_slab(block, size) : block;
+  {
+    const std::lock_guard lock(device.lock);
+    if (block)
+      return block->size > size ? device.ledger.arenas.take_from_new_slab(block, size) : block;
+    block = device.pools.take_on_oom(size, stream);
+  }
+  return block ? block : spill(device, request);
 }
 
 // See Note [Private pools].

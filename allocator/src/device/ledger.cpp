@@ -25,6 +25,12 @@ tessalloc_stats Ledger::stats() const {
   out.device_syncs = static_cast<int64_t>(tallies.device_syncs);
   out.cache_flushes = static_cast<int64_t>(tallies.cache_flushes);
   out.ooms = static_cast<int64_t>(tallies.ooms);
+  std::array<tessalloc_gauge, TESSALLOC_POOLS> spilled = {};
+  state_.spilled_bytes.read(spilled.data());
+  out.spilled_bytes = spilled[TESSALLOC_ALL];
+  out.spills = static_cast<int64_t>(tallies.spills);
+  out.returned_bytes = static_cast<int64_t>(tallies.returned_bytes);
+  out.released_bytes = static_cast<int64_t>(tallies.released_bytes);
   return out;
 }
 

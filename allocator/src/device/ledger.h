@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "backing/device_state.h"
 #include "blocks/arenas.h"
@@ -31,7 +32,10 @@ class Ledger {
     active_blocks_.add(pool, 1);
     active_bytes_.add(pool, size);
     requested_bytes_.add(pool, bytes);
-    peak_since_flush = std::max(peak_since_flush, common_bytes());
+    recent_peak_ = std::max(recent_peak_, common_bytes());
+    if (Recorder* recorder = state_.journal.recorder.get()) {
+      block->number = recorder->write_allocation(bytes, block->mark.stream->index());
+    }
     if (state_.journal.observed()) report(TESSALLOC_ALLOCATED, *block);
     return block->address;
   }
@@ -51,6 +55,7 @@ class Ledger {
     allocated_blocks_.remove(pool, 1);
     allocated_bytes_.remove(pool, block->size);
     block->mark = block->mark.stream->mark();
+    state_.journal.record(Recorder::kFree, block->number);
     if (state_.journal.observed()) report(TESSALLOC_FREE_REQUESTED, *block);
     return block;
   }
@@ -75,6 +80,19 @@ class Ledger {
     while (Block* block = deferred.pop_finished()) recycle(block);
   }
 
+  // The peak of common bytes that the cache may grow for. The user's resets do not steer the
+  // policy.
+  size_t provided_peak() const { return std::max(provided_peak_, recent_peak_); }
+  void provide_for(size_t peak) {
+    step_peak_ = std::max(step_peak_, std::exchange(recent_peak_, common_bytes()));
+    provided_peak_ = peak;
+  }
+  size_t take_step_peak() {
+    provide_for(provided_peak());
+    return std::exchange(step_peak_, 0);
+  }
+
+  size_t allocated_blocks() const { return allocated_blocks_.current(); }
   size_t allocated_bytes() const { return allocated_bytes_.current(); }
   size_t active_bytes() const { return active_bytes_.current(); }
   // Active outside private pools.
@@ -84,8 +102,9 @@ class Ledger {
 
   template <class Action>
   void for_each_gauge(Action&& action) {
-    for (Gauge* gauge : {&allocated_blocks_, &allocated_bytes_, &active_blocks_, &active_bytes_,
-                         &requested_bytes_, &state_.reserved_handles, &state_.reserved_bytes}) {
+    for (Gauge* gauge :
+         {&allocated_blocks_, &allocated_bytes_, &active_blocks_, &active_bytes_, &requested_bytes_,
+          &state_.reserved_handles, &state_.reserved_bytes, &state_.spilled_bytes}) {
       action(*gauge);
     }
   }
@@ -96,13 +115,15 @@ class Ledger {
   DeviceState& state_;
   Gauge allocated_blocks_, allocated_bytes_, active_blocks_, active_bytes_, requested_bytes_;
   size_t private_bytes_ = 0;
+  size_t recent_peak_ = 0;  // counts towards both of the next two
+  size_t provided_peak_ = 0;
+  size_t step_peak_ = 0;
 
  public:
   AddressMap<Block> live;
   Arenas arenas;
   DeferredFrees deferred;
-  size_t peak_since_flush = 0;  // of common bytes; the user's resets do not steer the policy
-  size_t idle_loan_size = 0;    // of the latest loan that was freed and not yet repaid
+  size_t idle_loan_size = 0;  // of the latest loan that was freed and not yet repaid
 };
 
 }  // namespace tessalloc

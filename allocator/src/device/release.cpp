@@ -90,11 +90,34 @@ void empty_cache(Device& device) {
   wait_and_gather(device, nullptr);
   {
     const std::lock_guard lock(device.lock);
-    device.ledger.peak_since_flush = device.ledger.common_bytes();
+    device.ledger.provide_for(0);
     ++device.tallies.cache_flushes;
   }
   device.backing->release_idle(kLargestSize);
   device.imports.unmap_closed();
+}
+
+void shrink_to(Device& device, size_t peak) {
+  const Growing growing(device);
+  if (device.streams.any_capturing(device.lock, device.driver, nullptr)) return;
+  wait_and_gather(device, nullptr);
+  std::unique_lock lock(device.lock);
+  device.ledger.provide_for(peak);
+  // Half the slack, so that the next steps can grow where they need to.
+  size_t kept = (peak + device.with_slack(peak)) / 2;
+  device.pools.for_each([&](PrivatePool& pool) { kept += pool.reserved().current(); });
+  const size_t before = device.reserved_bytes.current();
+  lock.unlock();
+  if (before <= kept) return;
+  device.backing->release_idle(before - kept);
+  device.tally(&Tallies::released_bytes, before - device.reserved());
+}
+
+void release_idle_spill(Device& device) {
+  const Growing growing(device);
+  if (device.streams.any_capturing(device.lock, device.driver, nullptr)) return;
+  wait_and_gather(device, nullptr);
+  device.backing->release_idle_spill();
 }
 
 void trim_pools(Device& device) {

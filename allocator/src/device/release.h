@@ -10,6 +10,9 @@ namespace tessalloc {
 // These are called outside both locks.
 void empty_cache(Device& device);
 void trim_pools(Device& device);
+// Keeps what a peak of so many live bytes needs. See Note [Release].
+void shrink_to(Device& device, size_t peak);
+void release_idle_spill(Device& device);
 // For someone else in this process whom the device has refused `bytes`. True if anything went back.
 // It gives up, rather than hang, on work that may itself be waiting for the caller.
 bool yield_to_neighbour(Device& device, size_t bytes, std::chrono::milliseconds patience);

@@ -12,7 +12,7 @@ namespace {
 
 // A loop around one temporary keeps its loan; any other large request ends it. See Note [Loans].
 Block* renew_or_repay_loans(Device& device, size_t size, Stream& stream) {
-  if (size == device.ledger.idle_loan_size) {
+  if (size == device.ledger.idle_loan_size && device.spilled_bytes.current() == 0) {
     if (Block* block = device.heaps[kLoanHeap].take(size, stream)) return block;
   }
   // Out of lock order, and a cached request must not wait for the driver: so only if it is free.
@@ -148,8 +148,11 @@ bool record_stream(Device& device, Address address, Driver& streams_driver,
                    tessalloc_stream stream) {
   const std::lock_guard lock(device.lock);
   Block* block = device.ledger.live.find(address);
-  if (block) device.ledger.deferred.record_use(block, device.streams.get(streams_driver, stream));
-  return block != nullptr;
+  if (!block) return false;
+  Stream& user = device.streams.get(streams_driver, stream);
+  device.ledger.deferred.record_use(block, user);
+  device.journal.record(Recorder::kRecordStream, block->number, user.index());
+  return true;
 }
 
 }  // namespace tessalloc

@@ -12,6 +12,7 @@ using Context = void*;
 using DevicePointer = unsigned long long;  // NOLINT(google-runtime-int): as in cuda.h
 
 constexpr Result kSuccess = 0;
+constexpr Result kInvalidValue = 1;
 constexpr Result kOutOfMemory = 2;
 constexpr Result kNotReady = 600;
 constexpr Result kNotPermitted = 800;
@@ -21,12 +22,15 @@ constexpr Result kImplicitCapture = 906;
 constexpr int kIntegratedAttribute = 18;
 constexpr int kVirtualMemoryAttribute = 102;
 constexpr int kFileHandleAttribute = 103;
+constexpr int kHostNodeAttribute = 134;
+constexpr int kHostNodeLocation = 3;
 constexpr int kRdmaAttribute = 110;
 constexpr int kFabricHandleAttribute = 128;
 constexpr int kFileHandle = 1;
 constexpr int kFabricHandle = 8;
 constexpr int kRelaxedCapture = 2;
 constexpr int kMinimumGranularity = 0;
+constexpr int kDeviceToDevice = 3;  // cudaMemcpyKind
 constexpr int kNotCapturing = 0;
 constexpr unsigned kEventWithoutTiming = 2;
 

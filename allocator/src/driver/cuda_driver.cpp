@@ -3,11 +3,13 @@
 #include <dlfcn.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <atomic>
 #include <string>
 
 #include "driver/cuda_abi.h"
 #include "support/error.h"
+#include "support/host_memory.h"
 
 namespace tessalloc {
 namespace {
@@ -33,6 +35,8 @@ template <class... Arguments>
 class Entry {
  public:
   constexpr explicit Entry(const char* name) noexcept : name_(name) {}
+
+  bool exists() const { return dlsym(library(), name_) != nullptr; }
 
   Result unchecked(Arguments... arguments) {
     void* symbol = symbol_.load(std::memory_order_relaxed);
@@ -86,6 +90,8 @@ Entry<int*, PageHandle, int, uint64_t> export_page("cuMemExportToShareableHandle
 Entry<PageHandle*, intptr_t, int> import_page("cuMemImportFromShareableHandle");
 Entry<DevicePointer*, size_t> allocate("cuMemAlloc_v2");
 Entry<DevicePointer> free("cuMemFree_v2");
+Entry<DevicePointer, DevicePointer, size_t> copy("cuMemcpyDtoD_v2");
+Entry<DevicePointer, DevicePointer, size_t, int> runtime_copy("cudaMemcpy");
 Entry<EventHandle*, unsigned> event_create("cuEventCreate");
 Entry<EventHandle> event_destroy("cuEventDestroy_v2");
 Entry<EventHandle, StreamHandle> event_record("cuEventRecord");
@@ -209,6 +215,23 @@ class CudaDriver final : public Driver {
     if (!cu::create.accept(result, cuda::kOutOfMemory)) return {};
     return page;
   }
+  std::optional<PageHandle> create_host_page(size_t bytes) override {
+    if (integrated_) throw Error(TESSALLOC_UNSUPPORTED, "this GPU's memory is the host's already");
+    if (bytes > host_memory_to_spare()) return {};
+    const InContext scope(context_);
+    int node = 0;  // stays so on an old driver, and is -1 on a machine without NUMA
+    cu::attribute.unchecked(&node, cuda::kHostNodeAttribute, device_);
+    cuda::AllocationProperties properties;
+    properties.location = {cuda::kHostNodeLocation, std::max(node, 0)};
+    PageHandle page = 0;
+    const Result result = cu::create.unchecked(&page, bytes, &properties, 0);
+    if (result == cuda::kInvalidValue || result == cuda::kNotSupported) {
+      throw Error(TESSALLOC_UNSUPPORTED,
+                  "this driver has no host-located pages, which need CUDA 12.2 or later");
+    }
+    if (!cu::create.accept(result, cuda::kOutOfMemory)) return {};
+    return page;
+  }
   void release_page(PageHandle page) override { in_context(cu::release, page); }
 
   int export_page(PageHandle page) override {
@@ -268,6 +291,15 @@ class CudaDriver final : public Driver {
            status != cuda::kNotCapturing;
   }
   void synchronize() override { in_context(cu::context_synchronize); }
+  void copy(Address to, Address from, size_t bytes) override {
+    // Stand-ins for the driver that were made for PyTorch have only the runtime's copy.
+    if (cu::copy.exists()) {
+      in_context(cu::copy, to, from, bytes);
+    } else {
+      in_context(cu::runtime_copy, to, from, bytes, cuda::kDeviceToDevice);
+    }
+    synchronize();
+  }
 
  private:
   template <class Call, class... Arguments>

@@ -32,7 +32,7 @@ struct DeviceTraits {
 
 // All that the policy asks of one device. A call that fails throws Error and changes nothing,
 // except that a full device makes create_page and allocate_plain return nothing.
-// Only `synchronize`, and the use of a capturing stream, can disturb a capture.
+// Only `synchronize`, `copy` and the use of a capturing stream, can disturb a capture.
 class Driver {
  public:
   virtual ~Driver() = default;
@@ -45,6 +45,8 @@ class Driver {
   virtual Address reserve_addresses(size_t bytes) = 0;
   virtual void free_addresses(Address base, size_t bytes) = 0;
   virtual std::optional<PageHandle> create_page(size_t bytes) = 0;
+  // On the host, where the device can reach it. Nothing if the host cannot spare that much.
+  virtual std::optional<PageHandle> create_host_page(size_t bytes) = 0;
   virtual void release_page(PageHandle page) = 0;
   virtual void map(Address at, size_t bytes, PageHandle page) = 0;
   virtual std::optional<Address> allocate_plain(size_t bytes) = 0;
@@ -67,6 +69,8 @@ class Driver {
   virtual bool stream_idle(StreamHandle stream) = 0;
   virtual bool stream_capturing(StreamHandle stream) = 0;
   virtual void synchronize() = 0;
+  // Copies, and then synchronises.
+  virtual void copy(Address to, Address from, size_t bytes) = 0;
 
   // A capture may begin on some stream. One thread at a time calls this.
   void announce_capture(bool stream_can_be_asked) {

@@ -35,7 +35,10 @@ class ModelDriver final : public Driver {
   }
   void free_addresses(Address, size_t) override {}
   std::optional<PageHandle> create_page(size_t bytes) override { return allocate_plain(bytes); }
-  void release_page(PageHandle page) override { free_plain(page); }
+  std::optional<PageHandle> create_host_page(size_t) override { return kHostPage; }
+  void release_page(PageHandle page) override {
+    if (page != kHostPage) free_plain(page);
+  }
   void map(Address, size_t, PageHandle) override {}
   void grant_access(Address, size_t, const std::vector<int>&) override {}
   void unmap(Address, size_t) override {}
@@ -60,8 +63,11 @@ class ModelDriver final : public Driver {
   bool stream_idle(StreamHandle) override { return reached(submitted_); }
   bool stream_capturing(StreamHandle) override { return false; }
   void synchronize() override { finished_ = submitted_; }
+  void copy(Address, Address, size_t) override { synchronize(); }
 
  private:
+  static constexpr PageHandle kHostPage = 1;
+
   [[noreturn]] static void refuse_sharing() {
     throw Error(TESSALLOC_UNSUPPORTED, "a replay has no memory to share");
   }

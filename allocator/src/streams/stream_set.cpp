@@ -94,7 +94,8 @@ bool StreamSet::any_capturing(SpinLock& state, const Driver& device, const Strea
   });
 }
 
-std::set<Driver*> StreamSet::synchronize(SpinLock& state, const Stream* caller, Driver& home, bool drain) {
+std::set<Driver*> StreamSet::synchronize(SpinLock& state, const Stream* caller, Driver& home,
+                                         bool drain) {
   struct Pending {
     Mark latest, fenced;
     EventHandle fence;

@@ -1,0 +1,59 @@
+#include "tessalloc/training.h"
+
+#include <algorithm>
+
+#include "api/handle.h"
+#include "device/boundaries.h"
+
+using namespace tessalloc;
+
+namespace {
+
+template <class Action>
+tessalloc_status on_each_device(tessalloc_allocator* allocator, Action&& action) {
+  return guarded([&] {
+    checked(allocator).any_device([&](Device& device) {
+      action(device);
+      return false;
+    });
+  });
+}
+
+}  // namespace
+
+tessalloc_status tessalloc_end_step(tessalloc_allocator* allocator, double epoch_fraction,
+                                    size_t* spilled) {
+  // Also rules out NaN, and fractions so small that the epoch's length would overflow.
+  if (!(epoch_fraction >= 1e-12 && epoch_fraction <= 1)) epoch_fraction = 0;
+  size_t total = 0;
+  const tessalloc_status status =
+      on_each_device(allocator, [&](Device& device) { total += end_step(device, epoch_fraction); });
+  if (spilled) *spilled = total;
+  return status;
+}
+
+tessalloc_status tessalloc_end_epoch(tessalloc_allocator* allocator) {
+  return on_each_device(allocator, end_epoch);
+}
+
+tessalloc_status tessalloc_set_phase(tessalloc_allocator* allocator, const char* name) {
+  return unless_abandoned(allocator, [&] {
+    const std::string text = &required(name, "name");
+    const auto is_control = [](unsigned char c) { return c < ' ' || c == 0x7f; };
+    if (text.empty() || text.size() > 64 || std::any_of(text.begin(), text.end(), is_control)) {
+      throw Error(TESSALLOC_INVALID_ARGUMENT, "a phase's name is 1 to 64 bytes on one line");
+    }
+    allocator->set_phase(text);
+  });
+}
+
+tessalloc_status tessalloc_return_spilled(tessalloc_allocator* allocator, int exclusive) {
+  return on_each_device(allocator, [&](Device& device) {
+    return_spilled(device, exclusive != 0,
+                   [&](int peer) -> Driver& { return allocator->driver(peer); });
+  });
+}
+
+tessalloc_status tessalloc_record(tessalloc_allocator* allocator, const char* path, uint64_t run) {
+  return unless_abandoned(allocator, [&] { allocator->record(&required(path, "path"), run); });
+}

@@ -1,0 +1,12 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+namespace tessalloc {
+
+// How much more this process may lock into RAM, and stay clear of the machine's limit and of those
+// of its control groups. `root` is where /proc and /sys are.
+size_t host_memory_to_spare(const std::string& root = "");
+
+}  // namespace tessalloc

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "tessalloc/tessalloc.h"
+#include "training/timeline.h"
+
+namespace tessalloc {
+
+// The facts of a refused request.
+struct Refusal {
+  size_t bytes;
+  size_t live;      // outside private pools
+  size_t in_pools;  // held by them, live or not
+  size_t ours;      // what we hold or could still take, spilled bytes included
+  size_t total;
+  size_t others;          // held by the context, other libraries and other processes
+  size_t others_earlier;  // the least seen while the job ran
+  bool limited;           // by the memory fraction, rather than by the device
+  size_t unit;            // in which memory is taken
+  size_t shortfall;       // so much more would have served it
+  size_t spilled;
+};
+
+struct Explanation {
+  tessalloc_verdict verdict;
+  std::string text;  // some lines, each after a line break
+};
+
+Explanation explain(const Refusal& refusal, const Timeline& timeline);
+
+}  // namespace tessalloc

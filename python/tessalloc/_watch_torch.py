@@ -1,0 +1,99 @@
+"""Hooks PyTorch's optimizers and data loaders, so that scripts need no edit."""
+
+import functools
+import weakref
+from typing import Any
+
+import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils import data
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from tessalloc._passes import Pass, Passes, Source
+
+_passes = Passes()
+# Kept beside the objects, which are pickled and copied.
+_sources: "weakref.WeakKeyDictionary[Any, Source]" = weakref.WeakKeyDictionary()
+_current: "weakref.WeakKeyDictionary[Any, Pass]" = weakref.WeakKeyDictionary()
+
+
+class _Steps:
+    """Counts the steps of one optimizer, since a loop may have several, and they may wrap each
+    other. Another takes over when it steps twice in a row."""
+
+    def __init__(self) -> None:
+        self._counted: int | None = None
+        self._passed_over: set[int] = set()
+        self._began: set[int] = set()
+
+    def before(self, optimizer: object, *_: object) -> None:
+        if not torch.compiler.is_compiling():
+            self._began.add(id(optimizer))
+
+    def after(self, optimizer: object, *_: object) -> None:
+        # A subclass that calls its base's step runs the hooks twice.
+        if torch.compiler.is_compiling() or id(optimizer) not in self._began:
+            return
+        self._began.remove(id(optimizer))
+        if self._counted in (None, id(optimizer)) or id(optimizer) in self._passed_over:
+            self._counted = id(optimizer)
+            self._passed_over.clear()
+            _passes.note_step()
+        else:
+            self._passed_over.add(id(optimizer))
+
+
+def _length(loader: Any) -> int:
+    """Asked only where that is known to be harmless: a user's sampler may shuffle to find it."""
+    if isinstance(loader.dataset, data.IterableDataset):
+        return 0
+    # A loader with a length and an `__iter__` of its own, like YOLO's, may never restart.
+    is_endless = {"__iter__", "__len__"} <= vars(type(loader)).keys()
+    sampler = loader._index_sampler
+    samplers = (sampler, getattr(sampler, "sampler", sampler))
+    if not (is_endless or all(type(each).__module__.startswith("torch.") for each in samplers)):
+        return 0
+    try:
+        return len(loader)
+    except (TypeError, AttributeError, NotImplementedError):
+        return 0
+
+
+def _begin_pass(iterator: Any, loader: Any) -> None:
+    source = _sources.setdefault(loader, Source())
+    _current[iterator] = _passes.begin(source, _length(loader))
+
+
+def _after(name: str) -> None:
+    original = getattr(_BaseDataLoaderIter, name)
+
+    @functools.wraps(original)
+    def begin_pass(iterator: Any, loader: Any, *arguments: Any, **options: Any) -> None:
+        original(iterator, loader, *arguments, **options)
+        _begin_pass(iterator, loader)
+
+    setattr(_BaseDataLoaderIter, name, begin_pass)
+
+
+def _watch_batches() -> None:
+    fetch = _BaseDataLoaderIter.__next__
+
+    @functools.wraps(fetch)
+    def fetch_and_note(iterator: Any) -> Any:
+        batch = fetch(iterator)
+        if current := _current.get(iterator):
+            if current.length and current.batches == current.length:
+                current = _current[iterator] = _passes.begin(current.source, current.length)
+            _passes.note_batch(current, torch.is_grad_enabled())
+        return batch
+
+    _BaseDataLoaderIter.__next__ = fetch_and_note  # type: ignore[method-assign, assignment]
+
+
+def begin() -> None:
+    steps = _Steps()
+    register_optimizer_step_pre_hook(steps.before)
+    register_optimizer_step_post_hook(steps.after)
+    _after("__init__")
+    _after("_reset")  # persistent workers keep their iterator
+    _watch_batches()

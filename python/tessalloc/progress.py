@@ -1,0 +1,86 @@
+"""Tells the allocator of steps, phases and epochs. Without Tessalloc installed these do nothing."""
+
+import contextlib
+import ctypes
+from collections.abc import Iterator
+
+from tessalloc import _core, _spill
+
+
+class _Progress:
+    """What the script says itself takes the place of what is detected."""
+
+    def __init__(self) -> None:
+        self.core: ctypes.c_void_p | None = None
+        self.script_ends_steps = False
+        self.script_ends_epochs = False
+        self.script_phases: list[str] = []
+        self.detected_phase = "train"
+
+    def end_step(self, epoch_fraction: float) -> None:
+        if self.core:
+            spilled = ctypes.c_size_t()
+            status = _core.library().tessalloc_end_step(self.core, epoch_fraction, ctypes.byref(spilled))
+            _core.check(status)
+            if spilled.value:
+                _spill.bring_back(self.core)
+
+    def end_epoch(self) -> None:
+        if self.core:
+            _core.check(_core.library().tessalloc_end_epoch(self.core))
+
+    def announce_phase(self) -> None:
+        if self.core:
+            name = self.script_phases[-1] if self.script_phases else self.detected_phase
+            _core.check(_core.library().tessalloc_set_phase(self.core, name.encode()))
+
+
+_progress = _Progress()
+
+
+def step_end() -> None:
+    """Ends a step, in a loop that has no torch optimizer. Steps are then no longer detected."""
+    _progress.script_ends_steps = True
+    _progress.end_step(0)
+
+
+def epoch_end() -> None:
+    """Ends an epoch, its evaluation included. Epochs are then no longer detected."""
+    _progress.script_ends_epochs = True
+    _progress.end_epoch()
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Names a part of the job, such as "eval", for explanations and reports."""
+    name = name.strip().lower()
+    if not (name.isprintable() and 0 < len(name.encode()) <= 64):
+        raise ValueError(f"a phase's name is 1 to 64 bytes on one line, not {name[:80]!r}")
+    _progress.script_phases.append(name)
+    try:
+        _progress.announce_phase()
+        yield
+    finally:
+        _progress.script_phases.pop()
+        _progress.announce_phase()
+
+
+def report_to(core: ctypes.c_void_p) -> None:
+    _progress.core = core
+    _progress.announce_phase()
+
+
+def detected_step(epoch_fraction: float) -> None:
+    if not _progress.script_ends_steps:
+        _progress.end_step(0 if _progress.script_ends_epochs else epoch_fraction)
+
+
+def detected_epoch() -> None:
+    if not _progress.script_ends_epochs:
+        _progress.end_epoch()
+
+
+def detected_phase(name: str) -> None:
+    if name != _progress.detected_phase:
+        _progress.detected_phase = name
+        _progress.announce_phase()
