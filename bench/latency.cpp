@@ -2,12 +2,18 @@
 #include <benchmark/benchmark.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#include <unistd.h>
+
+#include <array>
+#include <chrono>
 #include <cmath>
+#include <filesystem>
 #include <random>
 #include <string>
 #include <thread>
 #include <vector>
 
+#include "tessalloc/training.h"
 #include "torch_allocator.h"
 
 namespace {
@@ -79,6 +85,33 @@ void add_peer(const std::string& name, CUDAAllocator* allocator, bool expandable
       ->ArgsProduct({{512, 16 << 10, 512 << 10, 4 << 20, 256 << 20, kMixedSizes}, {live}});
 }
 
+// Turns between two cores, one of which records, so that the machine's noise hits both alike.
+void compare_recording(benchmark::State& state) {
+  static const auto cores = [] {
+    const auto path =
+        std::filesystem::temp_directory_path() / ("latency" + std::to_string(getpid()));
+    std::array<tessalloc_allocator*, 2> made = {};
+    for (auto& core : made) tessalloc_create(nullptr, &core);
+    tessalloc_record(made[1], path.c_str(), 0);
+    void* first = nullptr;
+    tessalloc_allocate(made[1], 1, {nullptr, 0, 1}, &first);
+    std::filesystem::remove(path);
+    return made;
+  }();
+  tessalloc_allocator* const usual = tessalloc::torch_ext::core;
+  std::array<std::chrono::duration<double>, 2> times = {};
+  for ([[maybe_unused]] auto iteration : state) {
+    for (size_t which = 0; which < cores.size(); ++which) {
+      tessalloc::torch_ext::core = cores[which];
+      const auto start = std::chrono::steady_clock::now();
+      for (size_t i = 0; i < 4096; ++i) TorchAllocator::instance().allocate(size_t{512} << i % 16);
+      times[which] += std::chrono::steady_clock::now() - start;
+    }
+  }
+  tessalloc::torch_ext::core = usual;
+  state.counters["ratio"] = times[1] / times[0];
+}
+
 }  // namespace
 
 int main(int argc, char** argv) {
@@ -89,7 +122,7 @@ int main(int argc, char** argv) {
   CUDAAllocator* stock = c10::cuda::CUDACachingAllocator::get();
   tessalloc_allocator* core = nullptr;
   if (tessalloc_create(nullptr, &core) != TESSALLOC_OK) return 1;
-  TorchAllocator::set_core(core);
+  TorchAllocator::instance().set_core(core);
   CUDAAllocator* ours = &TorchAllocator::instance();
   for (CUDAAllocator* allocator : {stock, ours}) allocator->init(c10::cuda::device_count());
 
@@ -98,6 +131,7 @@ int main(int argc, char** argv) {
     add_peer("expandable_segments", stock, true, live);
     add_peer("Tessalloc", ours, false, live);
   }
+  benchmark::RegisterBenchmark("recording", compare_recording);
   benchmark::RunSpecifiedBenchmarks();
   return 0;
 }

@@ -21,7 +21,9 @@ def main() -> None:
 
     medians: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
     for run in json.loads(output)["benchmarks"]:
-        if run.get("aggregate_name") == "median":
+        if run.get("aggregate_name") == "median" and run["run_name"] == "recording":
+            recording = run["ratio"]
+        elif run.get("aggregate_name") == "median":
             peer, *arguments = run["run_name"].split("/")
             size, live = (int(argument.partition(":")[2]) for argument in arguments)
             medians[live, size][peer] = run["cpu_time"]
@@ -36,6 +38,7 @@ def main() -> None:
             for (live, size), times in medians.items()
         ),
     )
+    print(f"With --record, a pair takes {recording:.3f} times as long.")
 
 
 if __name__ == "__main__":

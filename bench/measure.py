@@ -34,12 +34,13 @@ def main() -> None:
         torch.cuda.set_per_process_memory_fraction(min(1.0, options.limit / total))
 
     calls_by_step: list[int] = []
-    started = 0.0
+    started, steps_left_spilled = 0.0, 0
 
     def end_step(*_: object) -> None:
-        nonlocal started
+        nonlocal started, steps_left_spilled
         if gpu:
             gpu.simgpu_end_step()
+            steps_left_spilled += gpu.simgpu_host_used() > 0
         elif not calls_by_step:
             torch.cuda.synchronize()  # the first step loads libraries, and is not timed
         started = started or time.perf_counter()
@@ -65,6 +66,8 @@ def main() -> None:
             raise SystemExit(violations.decode())
         figures |= {
             "reserved": gpu.simgpu_peak(0),
+            "spilled": gpu.simgpu_host_peak(),
+            "steps_left_spilled": steps_left_spilled,
             "unmapped": gpu.simgpu_unmapped_bytes(),
             "calls": gpu.simgpu_memory_calls(),
             "calls_by_step": calls_by_step,

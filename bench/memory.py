@@ -30,6 +30,10 @@ def measure(workload: str, seed: int) -> dict[tuple[str, str], Figures]:
     for peer in (EXPANDABLE, TESSALLOC):
         results["pending", peer] = run(peer, ROOMY_MIB, "--pending")
         results["pending 1.03", peer] = run(peer, int(1.03 * live) >> 20, "--pending")
+    device = simgpu.environment(mib=int(0.9 * live) >> 20) | {"TESSALLOC_CONF": "spill:8GiB"}
+    results["0.90", TESSALLOC] = peers.report(
+        TESSALLOC, (peers.MEASURE, workload, "--seed", seed), device
+    )
     print(f"measured {workload}", file=sys.stderr, flush=True)
     return results
 
@@ -41,7 +45,7 @@ def print_condition(title: str, results: Results, columns: list[tuple[str, str]]
         run = figures[condition, peer]
         if not run["fits"]:
             return "OOM"
-        if key == "reserved":
+        if key in ("reserved", "spilled"):
             return f"{run[key] / figures['roomy', DEFAULT]['live']:.3f}"
         return "yes" if key == "fits" else f"{run[key] >> 20 if key == 'unmapped' else run[key]:,}"
 
@@ -89,6 +93,8 @@ def main() -> None:
     print_condition(f"Idle streams: {' / '.join(PEERS)}", results, idle)
     pending = [("pending", "reserved"), ("pending", "host_waits"), ("pending 1.03", "host_waits")]
     print_condition(f"One step pending: {EXPANDABLE} / {TESSALLOC}", results, pending)
+    spill = [("0.90", key) for key in ("spilled", "steps_left_spilled", "calls")]
+    print_condition(f"With spill: {TESSALLOC}", results, spill)
     print_totals(results)
 
 

@@ -18,6 +18,7 @@ void read_backend_setting() {
   for (const char* name : {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}) {
     if (c10::utils::get_env(name).value_or("").find("backend") == std::string::npos) continue;
     try {
+      c10::CachingAllocator::AcceleratorAllocatorConfig::instance();
       c10::cuda::CUDACachingAllocator::CUDAAllocatorConfig::instance();
     } catch (const c10::Error&) {
       return;  // PyTorch raises it again at the first use of CUDA

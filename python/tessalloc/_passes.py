@@ -57,6 +57,9 @@ class Passes:
         trains = current.source.trains or (self._leader is None and with_gradients)
         progress.detected_phase("train" if trains else "eval")
 
+    def has_new_batch(self) -> bool:
+        return self._latest is not None and self._latest.last_batch == self._steps
+
     def note_step(self) -> None:
         self._steps += 1
         # A pass may be too short for a step to fall inside it.

@@ -20,7 +20,15 @@ _WAITS = (
     "/torch/_inductor/compile_worker/subproc_pool.py",
 )
 # Native threads that submit nothing by themselves. Unnamed ones are taken for OpenMP's and BLAS's.
-_QUIET_THREADS = ("cuda", "pt_autograd", "pt_nccl", "pt_data_pin", "pt_tcpstore", "NCCL", "jemalloc")
+_QUIET_THREADS = (
+    "cuda",
+    "pt_autograd",
+    "pt_nccl",
+    "pt_data_pin",
+    "pt_tcpstore",
+    "NCCL",
+    "jemalloc",
+)
 
 
 def _is_parked(frame: FrameType) -> bool:
@@ -54,6 +62,8 @@ def bring_back(core: ctypes.c_void_p) -> None:
     # interpreter cannot switch threads between them.
     unchanged = map(frames.__eq__, iter(sys._current_frames, None)) if exclusive else [False]
     try:
-        _core.check(next(map(_library_holding_the_gil().tessalloc_return_spilled, [core], unchanged)))
+        _core.check(
+            next(map(_library_holding_the_gil().tessalloc_return_spilled, [core], unchanged))
+        )
     finally:
         frames.clear()  # it holds this frame, and so every caller's tensors, in a cycle

@@ -5,7 +5,10 @@ import weakref
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -13,13 +16,13 @@ from tessalloc._passes import Pass, Passes, Source
 
 _passes = Passes()
 # Kept beside the objects, which are pickled and copied.
-_sources: "weakref.WeakKeyDictionary[Any, Source]" = weakref.WeakKeyDictionary()
+_sources: dict[int, Source] = {}  # by id, since a loader need not be hashable
 _current: "weakref.WeakKeyDictionary[Any, Pass]" = weakref.WeakKeyDictionary()
 
 
 class _Steps:
     """Counts the steps of one optimizer, since a loop may have several, and they may wrap each
-    other. Another takes over when it steps twice in a row."""
+    other. Another takes over when it is the first to step after a batch, or steps twice in a row."""
 
     def __init__(self) -> None:
         self._counted: int | None = None
@@ -35,7 +38,8 @@ class _Steps:
         if torch.compiler.is_compiling() or id(optimizer) not in self._began:
             return
         self._began.remove(id(optimizer))
-        if self._counted in (None, id(optimizer)) or id(optimizer) in self._passed_over:
+        takes_over = _passes.has_new_batch() or id(optimizer) in self._passed_over
+        if takes_over or self._counted in (None, id(optimizer)):
             self._counted = id(optimizer)
             self._passed_over.clear()
             _passes.note_step()
@@ -48,7 +52,11 @@ def _length(loader: Any) -> int:
     if isinstance(loader.dataset, data.IterableDataset):
         return 0
     # A loader with a length and an `__iter__` of its own, like YOLO's, may never restart.
-    is_endless = {"__iter__", "__len__"} <= vars(type(loader)).keys()
+    kind = type(loader)
+    is_endless = all(
+        getattr(kind, name, None) is not vars(data.DataLoader)[name]
+        for name in ("__iter__", "__len__")
+    )
     sampler = loader._index_sampler
     samplers = (sampler, getattr(sampler, "sampler", sampler))
     if not (is_endless or all(type(each).__module__.startswith("torch.") for each in samplers)):
@@ -60,8 +68,10 @@ def _length(loader: Any) -> int:
 
 
 def _begin_pass(iterator: Any, loader: Any) -> None:
-    source = _sources.setdefault(loader, Source())
-    _current[iterator] = _passes.begin(source, _length(loader))
+    if id(loader) not in _sources:
+        _sources[id(loader)] = Source()
+        weakref.finalize(loader, _sources.pop, id(loader))
+    _current[iterator] = _passes.begin(_sources[id(loader)], _length(loader))
 
 
 def _after(name: str) -> None:

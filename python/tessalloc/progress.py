@@ -20,7 +20,9 @@ class _Progress:
     def end_step(self, epoch_fraction: float) -> None:
         if self.core:
             spilled = ctypes.c_size_t()
-            status = _core.library().tessalloc_end_step(self.core, epoch_fraction, ctypes.byref(spilled))
+            status = _core.library().tessalloc_end_step(
+                self.core, epoch_fraction, ctypes.byref(spilled)
+            )
             _core.check(status)
             if spilled.value:
                 _spill.bring_back(self.core)

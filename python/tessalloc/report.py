@@ -47,7 +47,8 @@ def _describe_card(recording: Recording, ended_early: bool) -> str:
         f"The smallest card that would do: {f'{card} GiB' if card else 'none has this much'}. "
         f"Tessalloc needs {_size(needed)} for a live peak of {_size(recording.peak_live_bytes)}, "
         f"and {_size(OUTSIDE_BYTES)} is allowed for the CUDA context and libraries."
-        + " The run ended at its refusal, so the rest of it may need more." * ended_early
+        + " The run ended at its refusal, so the rest of it may need more."
+        * ended_early
     )
 
 
@@ -94,8 +95,12 @@ def _mark_epochs(figure: Any, ends: list[float]) -> None:
     every = 1 + len(ends) // _MOST_EPOCH_LINES
     for number, at in list(enumerate(ends, 1))[every - 1 :: every]:
         label = f"epoch {number} ends" if len(ends) <= 8 else str(number)
-        figure.add_shape(x0=at, x1=at, y0=0, y1=1, yref="paper", type="line", line={"dash": "dot", "width": 1})
-        figure.add_annotation(x=at, y=1, yref="paper", text=label, showarrow=False, yanchor="bottom")
+        figure.add_shape(
+            x0=at, x1=at, y0=0, y1=1, yref="paper", type="line", line={"dash": "dot", "width": 1}
+        )
+        figure.add_annotation(
+            x=at, y=1, yref="paper", text=label, showarrow=False, yanchor="bottom"
+        )
 
 
 def _memory_figure(found: Survey, levels: list[tuple[int, int, int]], capacity: int | None) -> Any:
@@ -131,7 +136,9 @@ def _worst_moment(recording: Recording, found: Survey) -> str:
         f"<td>{total / recording.peak_live_bytes:.1%}"
         for blocks, total in sorted(groups.values(), key=lambda group: -group[1])
     )
-    epoch, step = (recording.marks_before(found.worst_event, mark) + 1 for mark in ("epoch", "step"))
+    epoch, step = (
+        recording.marks_before(found.worst_event, mark) + 1 for mark in ("epoch", "step")
+    )
     return (
         f"<p>{_size(recording.peak_live_bytes)} in epoch {epoch}, step {step}, by powers of two.</p>"
         f"<table id=worst><tr><th>blocks<th>mean size<th>in all<th>share{rows}</table>"
@@ -153,7 +160,9 @@ def _page(name: str, recording: Recording, capacity_text: str | None) -> str:
 
     recorded_verdict = _core.verdict_name(observed.verdict) if observed else None
     headline, *details = _describe_outcome(result, recorded_verdict)
-    details.append(_describe_card(recording, bool(recording.observed and recording.observed.verdict)))
+    details.append(
+        _describe_card(recording, bool(recording.observed and recording.observed.verdict))
+    )
     source = "as recorded" if observed else "from a replay on a model of the driver"
     options = {"full_html": False, "config": {"displaylogo": False}}
     memory = _memory_figure(found, levels, capacity if observed or capacity_text else None)
@@ -173,7 +182,9 @@ def _page(name: str, recording: Recording, capacity_text: str | None) -> str:
 """
 
 
-def write(trace: Path, output: Path, capacity: str | None = None, device: int | None = None) -> None:
+def write(
+    trace: Path, output: Path, capacity: str | None = None, device: int | None = None
+) -> None:
     if output.exists() and trace.exists() and output.samefile(trace):
         raise ValueError(f"{output}: the page would replace its own trace")
     page = _page(trace.name, replay.load(trace, device), capacity)

@@ -142,6 +142,7 @@ class AllocatorTest : public testing::Test {
     allocator = nullptr;
     EXPECT_STREQ(simgpu_take_violations(), "");
     for (int device = 0; device < devices_; ++device) EXPECT_EQ(simgpu_used(device), 0U);
+    EXPECT_EQ(simgpu_host_used(), 0U);
     EXPECT_EQ(simgpu_reservations(), 0U);
     EXPECT_EQ(simgpu_events(), 0U);
   }

@@ -15,7 +15,7 @@ class Mirror {
     const auto observe = [](void* self, const tessalloc_change* change) {
       static_cast<Mirror*>(self)->apply(*change);
     };
-    const tessalloc_hooks hooks{observe, nullptr, this};
+    const tessalloc_hooks hooks{observe, nullptr, nullptr, this};
     EXPECT_EQ(tessalloc_set_hooks(allocator, &hooks), TESSALLOC_OK);
   }
   ~Mirror() {
@@ -46,7 +46,8 @@ class Mirror {
     ASSERT_EQ(tessalloc_snapshot(allocator_, device, {}, &visitor), TESSALLOC_OK);
     tessalloc_stats stats;
     tessalloc_get_stats(allocator_, device, &stats, sizeof stats);
-    EXPECT_EQ(seen.reserved, static_cast<size_t>(stats.reserved_bytes[TESSALLOC_ALL].current));
+    EXPECT_EQ(seen.reserved, static_cast<size_t>(stats.reserved_bytes[TESSALLOC_ALL].current +
+                                                 stats.spilled_bytes.current));
     EXPECT_EQ(seen.tiled, seen.reserved);
     EXPECT_EQ(seen.pages, pages_[device]);
     EXPECT_EQ(seen.blocks, blocks_[device]);

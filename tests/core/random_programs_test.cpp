@@ -6,8 +6,10 @@
 #include <string>
 #include <thread>
 
+#include "api/handle.h"
 #include "fixture.h"
 #include "mirror.h"
+#include "tessalloc/training.h"
 
 namespace tessalloc {
 namespace {
@@ -52,6 +54,8 @@ class Program {
         use_on_another_stream();
       } else if (choice < 920 && graphs_and_sharing_) {
         use_a_graph_or_share();
+      } else if (choice < 935) {
+        end_step();
       } else if (choice < 996) {
         const tessalloc_stream& stream = streams_[below(streams_.size())];
         simgpu_advance(stream.device, stream.handle, below(40));
@@ -62,6 +66,8 @@ class Program {
     while (!graphs_.empty()) destroy_graph();
     while (!live_.empty()) free_one();
   }
+
+  bool alone = false;
 
   size_t served() const { return served_; }
   size_t replays() const { return replays_; }
@@ -117,6 +123,12 @@ class Program {
     finish(tensor.stream);  // the reader must see the fill
     EXPECT_EQ(tessalloc_record_stream(allocator_, tensor.pointer, reader), TESSALLOC_OK);
     tensor.verify(reader);
+  }
+
+  void end_step() {
+    accept(tessalloc_end_step(allocator_, 0, nullptr));
+    accept(tessalloc_return_spilled(allocator_, alone));
+    if (below(8) == 0) accept(tessalloc_end_epoch(allocator_));
   }
 
   void use_a_graph_or_share() {
@@ -251,6 +263,7 @@ class RandomPrograms : public AllocatorTest, public testing::WithParamInterface<
       threads.emplace_back([&, i] {
         Program program(allocator, streams, seed * 16 + static_cast<uint64_t>(i),
                         scenario.failure_rate > 0, scenario.graphs_and_sharing);
+        program.alone = scenario.threads == 1;
         program.run(kOperations / scenario.threads);
         EXPECT_GT(program.served(), 50U);
         EXPECT_EQ(program.replays() > 0, scenario.graphs_and_sharing);
@@ -269,12 +282,16 @@ TEST_P(RandomPrograms, KeepEveryByteAndLoseNoMemory) {
   for (uint64_t seed = first_seed; seed < first_seed + 5 && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     start(kCapacity, GetParam().settings, GetParam().devices);
+    for (int device = 0; device < GetParam().devices; ++device) {
+      allocator->device(device).warning_sink = [](const std::string&) {};
+    }
     Mirror mirror(allocator);
     run_programs(seed);
     for (int device = 0; device < GetParam().devices; ++device) mirror.check(device);
     for (int device = 0; device < GetParam().devices; ++device) {
       EXPECT_EQ(stats(device).allocated_bytes[TESSALLOC_ALL].current, 0);
       EXPECT_LE(reserved(device), kCapacity);
+      EXPECT_EQ(stats(device).spills > 0, GetParam().name.rfind("Spill", 0) == 0);
       drop(make(kCapacity, {nullptr, device, 1}));  // no page is stuck anywhere
     }
     ASSERT_EQ(tessalloc_empty_cache(allocator), TESSALLOC_OK);
@@ -282,7 +299,7 @@ TEST_P(RandomPrograms, KeepEveryByteAndLoseNoMemory) {
       EXPECT_EQ(reserved(device), 0U);
       EXPECT_EQ(stats(device).requested_bytes[TESSALLOC_ALL].current, 0);
     }
-    EXPECT_EQ(simgpu_reservations(), 0U);
+    EXPECT_EQ(simgpu_reservations() + simgpu_host_used(), 0U);
   }
 }
 
@@ -302,6 +319,9 @@ std::vector<Scenario> scenarios() {
       {"GraphsAndHeadroom", "headroom:12MiB", 1, 4, 1, 0, true, true},
       {"GraphsAndFailures", nullptr, 2, 2, 1, 0.004, false, true},
       {"HeadroomAndThreads", "headroom:12MiB", 1, 4, 4, 0.005, false},
+      {"Spill", "spill:64MiB", 1, 4, 1, 0, false},
+      {"SpillAndFailures", "spill:40MiB,page_size:4MiB", 2, 2, 1, 0.005, false},
+      {"SpillAndThreads", "spill:64MiB", 1, 4, 4, 0.005, true},
       {"Plain", "segments:plain", 1, 4, 1, 0, false},
       {"PlainThreadsAndFailures", "segments:plain", 1, 4, 4, 0.01, false},
   };

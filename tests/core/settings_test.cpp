@@ -41,19 +41,21 @@ TEST(Settings, SpellingsAgree) {
                            " Page_Size : 8 mb , SLACK: 2.5 % ,, segments:Plain,",
                            "\"page-size=8M;slack=2.5%\r\nsegments='plain'\"",
                            "slack:2.5%,page_size:8M,segments:plain,slack:2.5%"}) {
-    EXPECT_THAT(parsed(text), testing::FieldsAre(8 * kMiB, 0.025, true, std::nullopt)) << text;
+    EXPECT_THAT(parsed(text), testing::FieldsAre(8 * kMiB, 0.025, true, std::nullopt, 0)) << text;
   }
-  EXPECT_THAT(parsed(" "), testing::FieldsAre(0, 0.04, false, std::nullopt));
+  EXPECT_THAT(parsed(" "), testing::FieldsAre(0, 0.04, false, std::nullopt, 0));
   EXPECT_EQ(parsed("Headroom = 1.5 G").headroom, 1536 * kMiB);
   EXPECT_EQ(parsed("headroom:0").headroom, 0U);
   EXPECT_EQ(parsed("headroom:Auto").headroom, std::nullopt);
+  EXPECT_EQ(parsed("SPILL: 4 gb").spill, 4 * kGiB);
+  EXPECT_EQ(parsed("spill:Off").spill, 0U);
 }
 
 TEST(Settings, ErrorsNameTheSourceAndTheItem) {
   for (const char* item :
        {"colour:red", "page_size:lots", "page_size:3MiB", "page_size:0", "page_size:16",
         "page_size:2GiB", "slack:0.5", "slack:-1%", "slack:5000%", "segments:yes", "headroom:5%",
-        "slack", "slack:", "slack:3%"}) {
+        "spill:4", "slack", "slack:", "slack:3%"}) {
     EXPECT_THAT([&] { parsed(std::string("slack:2%,") + item); },
                 ThrowsMessage<Error>(AllOf(HasSubstr("TESSALLOC_CONF"), HasSubstr(item))));
   }
@@ -62,7 +64,8 @@ TEST(Settings, ErrorsNameTheSourceAndTheItem) {
 
 TEST(Settings, ArgumentsOverrideTheEnvironmentKeyByKey) {
   setenv("TESSALLOC_CONF", "slack:1%,page_size:4MiB", 1);  // NOLINT(concurrency-mt-unsafe)
-  EXPECT_THAT(Settings::load("page_size:auto"), testing::FieldsAre(0, 0.01, false, std::nullopt));
+  EXPECT_THAT(Settings::load("page_size:auto"),
+              testing::FieldsAre(0, 0.01, false, std::nullopt, 0));
   unsetenv("TESSALLOC_CONF");  // NOLINT(concurrency-mt-unsafe)
 }
 

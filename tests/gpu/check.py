@@ -90,6 +90,21 @@ def check_graphs(session):
         )
 
 
+def check_spill(session):
+    variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "TESSALLOC_CONF": "spill:4GiB"}
+    stock = session.report(DEFAULT, HERE / "spill.py", **variables)
+    ours = session.report(TESSALLOC, HERE / "spill.py", int(0.8 * stock["live"]), **variables)
+    came_back = ours["returned_bytes"] > 0 and ours["still_spilled"] == 0
+    evidence = (
+        f"{ours['spilled_peak_bytes'] >> 20} MiB spilled, {ours['returned_bytes'] >> 20} moved back"
+    )
+    session.judge("a huge batch spilled and came back", came_back, evidence, needs_arithmetic=False)
+    same = stock["losses"] == ours["losses"] and len(set(ours["losses"])) > 1
+    ratios = [f"{a / b:.2f}" for a, b in zip(ours["seconds"], stock["seconds"], strict=True)]
+    evidence = f"time over stock's before, in and after the spilled step: {', '.join(ratios)}"
+    session.judge("its losses are bit-identical", same, evidence)
+
+
 def check_features(session):
     for library in ("neighbour", "static_neighbour"):
         probes.build(library)
@@ -154,7 +169,14 @@ def main():
     if not gpu:
         sys.exit("torch sees no GPU here. --rehearse walks through the steps on the simulated one.")
     print(f"On {gpu}\n")
-    checks = (check_aliases, check_contents, check_losses, check_features, check_graphs)
+    checks = (
+        check_aliases,
+        check_contents,
+        check_losses,
+        check_spill,
+        check_features,
+        check_graphs,
+    )
     for step in (*checks, time_driver_calls, time_steps):
         with session.step(step.__name__):
             step(session)

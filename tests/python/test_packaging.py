@@ -103,6 +103,6 @@ def test_the_real_gpu_command_gets_through_a_rehearsal(tmp_path):
         env={"PYTHON": sys.executable, "TMPDIR": str(tmp_path)},
     )
     output = succeeded(result)
-    assert (output.count("PASS"), output.count("not judged")) == (7, 4)
+    assert (output.count("PASS"), output.count("not judged")) == (8, 5)
     assert "set access, busy" in output
     assert "| graphs" in output

@@ -8,7 +8,16 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-_COUNTERS = ("used", "peak", "host_used", "host_peak", "calls", "memory_calls", "unmapped_bytes", "host_waits")
+_COUNTERS = (
+    "used",
+    "peak",
+    "host_used",
+    "host_peak",
+    "calls",
+    "memory_calls",
+    "unmapped_bytes",
+    "host_waits",
+)
 
 
 def build_target(target: str, option: str, version: str, name: str | None = None) -> Path:

@@ -298,6 +298,10 @@ class CudaDriver final : public Driver {
     } else {
       in_context(cu::runtime_copy, to, from, bytes, cuda::kDeviceToDevice);
     }
+    // The caller keeps no record of the copy, so a passing failure must not leave it pending.
+    for (int tries = 0; tries < 8; ++tries) {
+      if (succeeds([&] { synchronize(); })) return;
+    }
     synchronize();
   }
 

@@ -8,6 +8,7 @@ namespace tessalloc {
 namespace {
 
 constexpr size_t kNotchesPerDevice = 256;
+constexpr uint64_t kLongestWarmUp = 20;  // steps
 
 }  // namespace
 
@@ -92,6 +93,7 @@ bool Timeline::is_alarming(const Trend& trend, size_t room) const {
         return end >= trend.first + trend.count / 2 && end + 2 < trend.first + trend.count;
       });
   const bool many_epochs = length > 0 && trend.count >= std::max<uint64_t>(64, 4 * length);
+  if (trend.count < kLongestWarmUp) return false;
   if (outlived_epoch) return used >= (many_epochs ? 0.01 : 0.15);
   if (trend.rise < last_.capacity / 20) return false;
   if (length == 0) return used >= 0.6 && trend.rise > largest_fall_;
