@@ -2,6 +2,9 @@
 #include <benchmark/benchmark.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 
+#if __has_include(<c10/cuda/PeerToPeerAccess.h>)
+#include <c10/cuda/PeerToPeerAccess.h>
+#endif
 #include <unistd.h>
 
 #include <array>
@@ -120,6 +123,10 @@ int main(int argc, char** argv) {
   std::thread([] {}).join();
 
   CUDAAllocator* stock = c10::cuda::CUDACachingAllocator::get();
+#if __has_include(<c10/cuda/PeerToPeerAccess.h>)
+  c10::cuda::detail::init_p2p_access_cache(
+      c10::cuda::device_count());  // expandable_segments asks it
+#endif
   tessalloc_allocator* core = nullptr;
   if (tessalloc_create(nullptr, &core) != TESSALLOC_OK) return 1;
   TorchAllocator::instance().set_core(core);

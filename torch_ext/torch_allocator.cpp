@@ -54,6 +54,11 @@ void report_to_profiler(void* pointer, const tessalloc_location& location, int s
 
 }  // namespace
 
+TorchAllocator& TorchAllocator::instance() {
+  static auto* const allocator = new TorchAllocator;
+  return *allocator;
+}
+
 void TorchAllocator::set_core(tessalloc_allocator* fresh) {
   tessalloc_destroy(std::exchange(core, fresh));
   observing_ = !history_.active();  // so that they are set

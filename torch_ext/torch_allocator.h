@@ -22,10 +22,7 @@ class TorchAllocator final : public caching::CUDAAllocator {
   using Device = c10::DeviceIndex;
   using Pool = c10::MempoolId_t;
 
-  static TorchAllocator& instance() {
-    static auto* const allocator = new TorchAllocator;
-    return *allocator;
-  }
+  static TorchAllocator& instance();
 
   // Takes over a core that has served nothing yet, in place of another such.
   void set_core(tessalloc_allocator* fresh);

@@ -22,7 +22,7 @@ _current: "weakref.WeakKeyDictionary[Any, Pass]" = weakref.WeakKeyDictionary()
 
 class _Steps:
     """Counts the steps of one optimizer, since a loop may have several, and they may wrap each
-    other. Another takes over when it is the first to step after a batch, or steps twice in a row."""
+    other. Another takes over when it steps first after a batch, or twice in a row."""
 
     def __init__(self) -> None:
         self._counted: int | None = None

@@ -140,7 +140,8 @@ def _worst_moment(recording: Recording, found: Survey) -> str:
         recording.marks_before(found.worst_event, mark) + 1 for mark in ("epoch", "step")
     )
     return (
-        f"<p>{_size(recording.peak_live_bytes)} in epoch {epoch}, step {step}, by powers of two.</p>"
+        f"<p>{_size(recording.peak_live_bytes)} in epoch {epoch}, step {step}, "
+        "by powers of two.</p>"
         f"<table id=worst><tr><th>blocks<th>mean size<th>in all<th>share{rows}</table>"
     )
 
@@ -163,6 +164,7 @@ def _page(name: str, recording: Recording, capacity_text: str | None) -> str:
     details.append(
         _describe_card(recording, bool(recording.observed and recording.observed.verdict))
     )
+    paragraphs = "".join(f"<p>{escape(line)}</p>" for line in details)
     source = "as recorded" if observed else "from a replay on a model of the driver"
     options = {"full_html": False, "config": {"displaylogo": False}}
     memory = _memory_figure(found, levels, capacity if observed or capacity_text else None)
@@ -173,7 +175,7 @@ def _page(name: str, recording: Recording, capacity_text: str | None) -> str:
 <html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">
 <title>Tessalloc: {escape(name)}</title><style>{_STYLE}</style>
 <h1>{escape(name)}</h1>
-<div id=verdict><h2>{escape(headline)}</h2>{"".join(f"<p>{escape(line)}</p>" for line in details)}</div>
+<div id=verdict><h2>{escape(headline)}</h2>{paragraphs}</div>
 <h2>Memory over time</h2><small>Reserved and spilled bytes are {source}.</small>
 {memory.to_html(include_plotlyjs=True, div_id="memory", **options)}
 <h2>The peak of each step</h2>{steps}

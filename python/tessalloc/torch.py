@@ -108,7 +108,7 @@ def _receive_ticket(ticket: bytes) -> bytes:
 def _send_tickets() -> None:
     import torch
 
-    share = torch.UntypedStorage._share_cuda_
+    share: Callable[..., Any] = torch.UntypedStorage._share_cuda_
 
     @functools.wraps(share)
     def share_ticket(storage: torch.UntypedStorage) -> tuple[Any, ...]:

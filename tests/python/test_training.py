@@ -24,7 +24,8 @@ JOB = """
 
         def forward(self, x, labels=None):
             self.batches += self.training
-            torch.empty((2000 if self.batches == 12 else 1000) * MIB, dtype=torch.uint8, device="cuda")
+            surge = (2000 if self.batches == 12 else 1000) * MIB
+            torch.empty(surge, dtype=torch.uint8, device="cuda")
             try:
                 torch.empty(1 << 40, device="cuda")
             except torch.OutOfMemoryError as error:
@@ -37,7 +38,7 @@ JOB = """
     data = [{"x": torch.zeros(4), "labels": torch.zeros(1)}] * 8
 
     def finish():
-        print(json.dumps([sorted(seen["train"]), sorted(seen["eval"]), reserved, tessalloc.stats()]))
+        print(json.dumps([*map(sorted, seen.values()), reserved, tessalloc.stats()]))
 """
 LIGHTNING = """
     import lightning
@@ -160,7 +161,8 @@ def test_each_rank_and_child_leaves_a_trace_even_when_killed(script, tmp_path):
         if "RANK" not in os.environ:
             for rank in "011":
                 subprocess.run([sys.executable, __file__], env=os.environ | {"RANK": rank})
-        optimizer, side = torch.optim.SGD([torch.nn.Parameter(torch.empty(1))], 0.1), torch.cuda.Stream()
+        optimizer = torch.optim.SGD([torch.nn.Parameter(torch.empty(1))], 0.1)
+        side = torch.cuda.Stream()
         for step in range(5):
             for _ in range(10000):
                 torch.empty(1000 + step, dtype=torch.uint8, device="cuda")
