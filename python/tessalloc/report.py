@@ -83,7 +83,7 @@ def _figure(x_title: str, height: int) -> Any:
     margin = {"l": 60, "r": 10, "t": 30, "b": 45}
     figure = go.Figure(layout={"template": "simple_white", "height": height, "margin": margin})
     figure.update_layout(xaxis_title=x_title, yaxis_title="GiB", yaxis_rangemode="tozero")
-    return figure.update_layout(legend={"orientation": "h", "y": 1.15, "x": 1, "xanchor": "right"})
+    return figure.update_layout(legend={"orientation": "h", "y": 1.2, "x": 1, "xanchor": "right"})
 
 
 def _add_line(figure: Any, name: str, xs: list[int], sizes: list[int], **line: object) -> None:
@@ -150,12 +150,15 @@ def _page(name: str, recording: Recording, capacity_text: str | None) -> str:
     observed = None if capacity_text else recording.observed
     capacity = replay.parse_capacity(capacity_text, recording.peak_live_bytes)
     capacity = max(1, observed.capacity_bytes) if observed else capacity
-    # A run that spilled is explained as it ran, whatever the settings are now.
-    has_spilled = observed and any(observed.levels[2::3])
-    settings = f"spill:{max(observed.levels[2::3]) * 2}" if observed and has_spilled else ""
+    # The spill budget is not recorded. A refused run had used its own up; any other had enough.
+    spilled = max(observed.levels[2::3], default=0) if observed else 0
+    settings = f"spill:{spilled * (1 if observed.verdict else 2)}" if observed else ""
     levels: list[tuple[int, int, int]] = []
     result = replay.replay(recording, capacity, 0, settings, lambda *level: levels.append(level))
     found = survey(recording)
+    if spilled:
+        result["warnings"] = [text for text in result["warnings"] if "spill to host" not in text]
+        result["warnings"].append(f"up to {_size(spilled)} was spilled to host memory.")
     if observed:
         levels = _recorded_levels(recording, found.interval)
 
@@ -166,7 +169,7 @@ def _page(name: str, recording: Recording, capacity_text: str | None) -> str:
     )
     paragraphs = "".join(f"<p>{escape(line)}</p>" for line in details)
     source = "as recorded" if observed else "from a replay on a model of the driver"
-    options = {"full_html": False, "config": {"displaylogo": False}}
+    options = {"full_html": False, "config": {"displayModeBar": False}}
     memory = _memory_figure(found, levels, capacity if observed or capacity_text else None)
     steps = "<p>This recording has no steps.</p>"
     if found.step_peaks:

@@ -59,9 +59,11 @@ def test_a_job_that_died_is_drawn_in_a_browser(script, tmp_path):
         "epoch 2 ends",
         "smallest card that would do: 4 GiB",
         "16.00 MiB",
+        "was spilled to host memory",
     ):
         assert text in dom
     assert "<img" not in dom
+    assert "Its error message has the evidence" not in dom
 
 
 def test_text_traces_and_snapshots_are_reported_too(tmp_path):

@@ -10,6 +10,12 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+// What can wait for the next boundary does, at the least doubt.
+bool may_be_capturing(Device& device) {
+  return device.driver.capture_may_hide() ||
+         device.streams.any_capturing(device.lock, device.driver, nullptr);
+}
+
 // Makes what is finished with reusable, and waits for nothing.
 void gather(Device& device, Stream* caller) {
   const std::vector<Block*> unheld = device.pools.take_unheld();
@@ -99,7 +105,7 @@ void empty_cache(Device& device) {
 
 void shrink_to(Device& device, size_t peak) {
   const Growing growing(device);
-  if (device.streams.any_capturing(device.lock, device.driver, nullptr)) return;
+  if (may_be_capturing(device)) return;
   wait_and_gather(device, nullptr);
   std::unique_lock lock(device.lock);
   device.ledger.provide_for(peak);
@@ -115,7 +121,7 @@ void shrink_to(Device& device, size_t peak) {
 
 void release_idle_spill(Device& device) {
   const Growing growing(device);
-  if (device.streams.any_capturing(device.lock, device.driver, nullptr)) return;
+  if (may_be_capturing(device)) return;
   wait_and_gather(device, nullptr);
   device.backing->release_idle_spill();
 }
