@@ -114,6 +114,7 @@ void compare_recording(benchmark::State& state) {
   tessalloc::torch_ext::core = usual;
   state.counters["ratio"] = times[1] / times[0];
 }
+BENCHMARK(compare_recording)->Name("recording");
 
 }  // namespace
 
@@ -138,7 +139,6 @@ int main(int argc, char** argv) {
     add_peer("expandable_segments", stock, true, live);
     add_peer("Tessalloc", ours, false, live);
   }
-  benchmark::RegisterBenchmark("recording", compare_recording);
   benchmark::RunSpecifiedBenchmarks();
   return 0;
 }

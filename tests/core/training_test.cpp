@@ -3,13 +3,18 @@
 
 #include <functional>
 #include <random>
-#include <regex>
 
 #include "api/handle.h"
 #include "fixture.h"
 
 namespace tessalloc {
 namespace {
+
+// What follows `opening`, up to the next comma.
+std::string clause_after(const std::string& opening, const std::string& text) {
+  const std::string rest = text.substr(text.find(opening)).substr(opening.size());
+  return rest.substr(0, rest.find(','));
+}
 
 using testing::AllOf;
 using testing::ElementsAre;
@@ -158,11 +163,9 @@ TEST_F(Training, ALeakIsWarnedOfAndThenNamed) {
       EXPECT_EQ(verdict(), "growth");
       EXPECT_THAT(tessalloc_last_error(), HasSubstr("more blocks of about " + format_size(leak)));
       ASSERT_EQ(warnings.size(), 1U);
-      std::smatch projected;
-      ASSERT_TRUE(std::regex_search(warnings[0], projected,
-                                    std::regex(epochs ? "in epoch (\\d+)" : "near step (\\d+)")));
+      const std::string projected = clause_after(epochs ? "in epoch " : "near step ", warnings[0]);
       const auto actual = static_cast<double>(1 + (epochs ? stats().epochs : stats().steps));
-      EXPECT_NEAR(std::stod(projected[1]), actual, 1 + actual / 8);
+      EXPECT_NEAR(std::stod(projected), actual, 1 + actual / 8);
     }
   }
 }
@@ -270,13 +273,11 @@ TEST_F(Training, TheAdvisedCapacityAndSpillDoServeTheRequest) {
     };
     ASSERT_FALSE(fill_and_ask(kGiB, ""));
     const std::string message = tessalloc_last_error();
-    std::smatch advice;
-    ASSERT_TRUE(std::regex_search(message, advice,
-                                  std::regex("A capacity of (.*), or TESSALLOC_CONF=(\\S*),")));
-    EXPECT_TRUE(fill_and_ask(parse_size(advice[1]), "")) << message;
-    EXPECT_TRUE(fill_and_ask(kGiB, advice[2])) << message;
+    const size_t capacity = parse_size(clause_after("A capacity of ", message));
+    EXPECT_TRUE(fill_and_ask(capacity, "")) << message;
+    EXPECT_TRUE(fill_and_ask(kGiB, clause_after("or TESSALLOC_CONF=", message))) << message;
     EXPECT_THAT(warnings, ElementsAre(HasSubstr("spill")));
-    EXPECT_LE(parse_size(advice[1]), kGiB + request + 20 * kMiB);
+    EXPECT_LE(capacity, kGiB + request + 20 * kMiB);
   }
 }
 

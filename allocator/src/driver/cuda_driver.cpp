@@ -116,7 +116,9 @@ void fail(const char* call, Result result) {
 class OutsideCapture {
  public:
   OutsideCapture() { cu::exchange_capture_mode(&mode_); }
-  ~OutsideCapture() { cu::exchange_capture_mode.unchecked(&mode_); }
+  ~OutsideCapture() {
+    succeeds([&] { cu::exchange_capture_mode(&mode_); });
+  }
   OutsideCapture(const OutsideCapture&) = delete;
   OutsideCapture& operator=(const OutsideCapture&) = delete;
 

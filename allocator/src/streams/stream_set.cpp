@@ -120,7 +120,7 @@ std::set<Driver*> StreamSet::synchronize(SpinLock& state, const Stream* caller, 
     device->synchronize();
     drained.insert(device);
   }
-  for (const auto& [latest, fenced, fence] : pending) {
+  for (auto& [latest, fenced, fence] : pending) {
     const bool whole = drained.count(&latest.stream->driver()) != 0;
     if (!whole && fence) latest.stream->driver().synchronize_event(fence);
     const std::lock_guard lock(state);

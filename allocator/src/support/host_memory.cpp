@@ -33,9 +33,10 @@ struct CgroupFiles {
 
 size_t spare_in_cgroups(const std::string& root, std::string group, const CgroupFiles& files) {
   size_t spare = std::numeric_limits<size_t>::max();
+  const std::string mount = root + files.mount;
   // Every ancestor counts. In a container the group's own folder is the mount itself.
   for (;; group.erase(group.rfind('/'))) {
-    const std::string folder = root + files.mount + group + '/';
+    const std::string folder = mount + group + '/';
     if (const auto limit = number_in(folder + files.limit)) {
       const size_t used =
           saturating_sub(number_in(folder + files.usage).value_or(0),

@@ -112,8 +112,8 @@ std::optional<std::string> Timeline::take_warning() {
         steps_ + 1 + static_cast<uint64_t>(static_cast<double>(room) / trend.per_step);
     std::string when = "near step " + std::to_string(end);
     if (const uint64_t length = epoch_length()) {
-      when = "in epoch " + std::to_string(epochs_ + 1 + (end - 1 - epoch_ends_[0]) / length) +
-             ", " + when;
+      const uint64_t epoch = epochs_ + 1 + (end - 1 - epoch_ends_[0]) / length;
+      when.insert(0, "in epoch " + std::to_string(epoch) + ", ");
     }
     return "steady growth: live memory at the end of a step rises by " +
            format_size(static_cast<size_t>(trend.per_step)) + " a step, mostly in " +
