@@ -231,6 +231,9 @@ TEST_F(Pools, ACaptureThatNobodyAnnouncedIsServedAndLeftAlone) {
 }
 
 TEST_F(Pools, ThousandsFitIntoTheAddressSpace) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "TSan leaves a process only a small part of its address space";
+#endif
   start_busy(80 * kGiB);
   for (uint64_t id = 1; id <= 2500; ++id) {
     ASSERT_EQ(tessalloc_pool_retain(allocator, 0, {id, 0}, nullptr), TESSALLOC_OK);
