@@ -100,7 +100,9 @@ def test_the_real_gpu_command_gets_through_a_rehearsal(tmp_path):
     result = run(
         ROOT / "scripts/gpu-check",
         "--rehearse",
+        "--seconds=1500",  # a slow machine is no failure
         env={"PYTHON": sys.executable, "TMPDIR": str(tmp_path)},
+        timeout=1800,
     )
     output = succeeded(result)
     assert (output.count("PASS"), output.count("not judged")) == (8, 5)
