@@ -4,6 +4,7 @@ project(tessalloc VERSION 0.1.0 LANGUAGES CXX)
 option(TESSALLOC_BUILD_TESTS "Build the GoogleTest suites" OFF)
 option(TESSALLOC_BUILD_SIMGPU "Build the simulated GPU" OFF)
 option(TESSALLOC_BUILD_BENCH "Build the latency benchmark (needs torch and Google Benchmark)" OFF)
+option(TESSALLOC_BUILD_JEMALLOC "Download and build jemalloc" OFF)
 option(TESSALLOC_WERROR "Treat warnings as errors" OFF)
 set(TESSALLOC_SANITIZE "" CACHE STRING "Value for -fsanitize=")
 

@@ -5,6 +5,7 @@ include(GNUInstallDirs)
 add_library(tessalloc_objects OBJECT
   src/allocator.cpp
   src/api/boundary.cpp
+  src/api/host.cpp
   src/api/inspect.cpp
   src/api/pools.cpp
   src/api/replay.cpp
@@ -33,6 +34,8 @@ add_library(tessalloc_objects OBJECT
   src/device/requests.cpp
   src/device/snapshot.cpp
   src/driver/cuda_driver.cpp
+  src/host/pinned_allocator.cpp
+  src/host/pinned_heap.cpp
   src/pools/mapped_ranges.cpp
   src/pools/pool_set.cpp
   src/pools/private_pool.cpp
@@ -73,6 +76,8 @@ target_link_libraries(tessalloc_retry PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(tessalloc_retry PROPERTIES CXX_VISIBILITY_PRESET hidden)
 # In a folder of its own, which may have to go on LD_LIBRARY_PATH.
 install(TARGETS tessalloc_retry DESTINATION ${CMAKE_INSTALL_LIBDIR}/tessalloc)
+
+add_subdirectory(malloc)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tessalloc)
 install(TARGETS tessalloc EXPORT tessalloc)

@@ -35,7 +35,7 @@ use_torch() {
   fi
   export PATH=$venv/bin:$PATH PYTHONPATH=$PWD/tests:$PWD/bench
   export TESSALLOC_CACHE_DIR=$PWD/build/shims PIP_DISABLE_PIP_VERSION_CHECK=1
-  pip install -q --no-compile "torch==$version" numpy plotly cmake ninja scikit-build-core "$@"
+  pip install -q --no-compile "torch==$version" numpy plotly psutil cmake ninja scikit-build-core "$@"
   pip install -q --no-build-isolation --no-deps --force-reinstall --config-settings=build-dir=build/wheel .
 }
 

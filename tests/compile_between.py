@@ -21,6 +21,7 @@ def unpacked(version):
             subprocess.run([sys.executable, "-m", "pip", *download], check=True)
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
                 wanted = ("torch/include/", "torch/lib/libc10", "torch/lib/libtorch_cuda.so")
+                wanted += ("torch/lib/libtorch_cpu.so",)
                 wheel.extractall(
                     scratch, [name for name in wheel.namelist() if name.startswith(wanted)]
                 )

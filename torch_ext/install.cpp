@@ -6,6 +6,7 @@
 
 #include <limits>
 
+#include "pinned.h"
 #include "torch_allocator.h"
 
 using tessalloc::torch_ext::TorchAllocator;
@@ -28,14 +29,16 @@ void read_backend_setting() {
 
 }  // namespace
 
-int tessalloc_torch_install(tessalloc_allocator* core) {
+int tessalloc_torch_install(tessalloc_allocator* core, int pinned) {
   if (c10::cuda::CUDACachingAllocator::get()->initialized()) return 0;
+  if (tessalloc::torch_ext::has_served_pinned_memory()) return 0;
   read_backend_setting();
   TorchAllocator* allocator = &TorchAllocator::instance();
   allocator->set_core(core);
   torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({allocator, [](auto*) {}});
   // torch.accelerator reads this table, which changeCurrentAllocator leaves alone.
   c10::SetAllocator(c10::kCUDA, allocator, std::numeric_limits<uint8_t>::max());
+  tessalloc::torch_ext::serve_pinned_memory(pinned != 0);
   return 1;
 }
 

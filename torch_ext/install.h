@@ -7,8 +7,8 @@
 extern "C" {
 
 // Makes `core` serve PyTorch, and owns it from then on. Returns 0 and does nothing if the current
-// allocator is already in use.
-TESSALLOC_API int tessalloc_torch_install(tessalloc_allocator* core);
+// allocator is already in use. With `pinned` it also serves pinned host memory.
+TESSALLOC_API int tessalloc_torch_install(tessalloc_allocator* core, int pinned = 1);
 
 // Null until installed.
 TESSALLOC_API tessalloc_allocator* tessalloc_torch_core();

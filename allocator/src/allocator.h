@@ -9,6 +9,7 @@
 
 #include "device/device.h"
 #include "driver/driver.h"
+#include "host/pinned_allocator.h"
 #include "settings.h"
 
 namespace tessalloc {
@@ -36,6 +37,8 @@ class Allocator {
     return *drivers_[static_cast<size_t>(index)];
   }
 
+  PinnedAllocator& pinned() { return pinned_; }
+
   // Offers each open device in turn, until `accepts` returns true.
   template <class Predicate>
   bool any_device(Predicate&& accepts) {
@@ -59,6 +62,8 @@ class Allocator {
   // forgets the devices, without touching them.
   void abandon_in_child();
   bool is_abandoned() const { return abandoned_; }
+  // Throws in such a child.
+  void begin_using_driver();
 
  private:
   static constexpr int kMostDevices = 128;
@@ -66,7 +71,6 @@ class Allocator {
   [[noreturn]] static void reject_device(int index);
   Device& open(int index);
 
-  void begin_using_driver();
   void configure(Device& fresh);
 
   std::atomic<bool> uses_driver_{false};
@@ -84,6 +88,8 @@ class Allocator {
   std::array<std::unique_ptr<Device>, kMostDevices> in_opening_order_;
   std::array<std::atomic<Device*>, kMostDevices> by_index_ = {};
   std::atomic<size_t> open_count_{0};
+  PinnedAllocator pinned_{
+      [this] { return any_device([](Device& open) { return open.driver.captures > 0; }); }};
 };
 
 }  // namespace tessalloc

@@ -47,6 +47,32 @@ size_t parse_spill(const std::string& value) {
   return size;
 }
 
+int parse_switch(const std::string& value) {
+  const std::string word = lowered(value);
+  if (word == "on" || word == "true" || word == "yes" || word == "1") return 1;
+  if (word == "off" || word == "false" || word == "no" || word == "0") return 0;
+  reject("'" + value + "' is neither on nor off");
+}
+
+double parse_duration(const std::string& value) {
+  static const std::map<std::string, double> units = {
+      {"", 1}, {"s", 1}, {"sec", 1}, {"seconds", 1}, {"m", 60}, {"min", 60}, {"minutes", 60}};
+  std::istringstream text(lowered(value));
+  double number = 0;
+  std::string unit;
+  std::string rest;
+  if (!(text >> number) || !(number > 0) || (text >> unit >> rest) || units.count(unit) == 0) {
+    reject("'" + value + "' is not a time such as 90s or 5min");
+  }
+  return number * units.at(unit);
+}
+
+size_t parse_host_limit(const std::string& value) {
+  const size_t size = parse_size(value);
+  if (size > 0 && size < kMiB) reject("'" + value + "' is less than 1MiB; write it like 64GiB");
+  return size;
+}
+
 void assign(Settings& settings, const std::string& key, const std::string& value) {
   if (key == "page_size") {
     settings.page_size = parse_page_size(value);
@@ -58,8 +84,22 @@ void assign(Settings& settings, const std::string& key, const std::string& value
     settings.headroom = lowered(value) == "auto" ? std::nullopt : std::optional(parse_size(value));
   } else if (key == "spill") {
     settings.spill = lowered(value) == "off" ? 0 : parse_spill(value);
+  } else if (key == "device") {
+    settings.switches.device = parse_switch(value);
+  } else if (key == "jemalloc") {
+    settings.switches.jemalloc = parse_switch(value);
+  } else if (key == "pinned") {
+    settings.switches.pinned = parse_switch(value);
+  } else if (key == "watchdog") {
+    settings.switches.watchdog = parse_switch(value);
+  } else if (key == "stall") {
+    settings.switches.stall_seconds = parse_duration(value);
+  } else if (key == "host_limit") {
+    settings.switches.host_limit = lowered(value) == "off" ? 0 : parse_host_limit(value);
   } else {
-    reject("unknown key; the keys are headroom, page_size, segments, slack and spill");
+    reject(
+        "unknown key; the keys are device, headroom, host_limit, jemalloc, page_size, pinned, "
+        "segments, slack, spill, stall and watchdog");
   }
 }
 

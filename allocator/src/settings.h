@@ -4,6 +4,8 @@
 #include <optional>
 #include <string>
 
+#include "tessalloc/host.h"
+
 namespace tessalloc {
 
 struct Settings {
@@ -12,6 +14,7 @@ struct Settings {
   bool plain_segments = false;
   std::optional<size_t> headroom;  // none chooses by the device's size
   size_t spill = 0;
+  tessalloc_switches switches = {1, 1, 1, 1, 60, 0};
 
   // Applies "key:value,...". `source` names the text in errors.
   void apply(const std::string& text, const std::string& source);

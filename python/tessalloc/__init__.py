@@ -1,8 +1,25 @@
-"""A CUDA caching allocator that defragments by remapping idle pages."""
+"""A CUDA caching allocator that defragments by remapping idle pages, and tools for the host."""
+
+import os as _os
 
 from tessalloc import torch as torch
 from tessalloc._core import TessallocError
+from tessalloc.host import reporter as _reporter
+from tessalloc.host.malloc import host_stats
 from tessalloc.progress import epoch_end, phase, step_end
+from tessalloc.shared.shared_list import SharedList
 from tessalloc.torch import install, stats
 
-__all__ = ["TessallocError", "epoch_end", "install", "phase", "stats", "step_end"]
+__all__ = [
+    "SharedList",
+    "TessallocError",
+    "epoch_end",
+    "host_stats",
+    "install",
+    "phase",
+    "stats",
+    "step_end",
+]
+
+if _reporter.VARIABLE in _os.environ:
+    _reporter.begin()

@@ -59,6 +59,18 @@ class Stats(ctypes.Structure):
         }
 
 
+class Switches(ctypes.Structure):
+    _fields_ = [
+        *((name, ctypes.c_int) for name in ("device", "jemalloc", "pinned", "watchdog")),
+        ("stall_seconds", ctypes.c_double),
+        ("host_limit", ctypes.c_uint64),
+    ]
+
+
+class HostLimit(ctypes.Structure):
+    _fields_ = [(name, ctypes.c_uint64) for name in ("limit", "used", "cache")]
+
+
 def packaged(relative: str) -> Path:
     """A file that the build put into the package, which an editable install spreads out."""
     for root in sys.modules["tessalloc"].__path__:
@@ -84,6 +96,8 @@ def library() -> ctypes.CDLL:
     core.tessalloc_end_epoch.argtypes = [pointer]
     core.tessalloc_set_phase.argtypes = [pointer, text]
     core.tessalloc_record.argtypes = [pointer, text, ctypes.c_uint64]
+    core.tessalloc_read_switches.argtypes = [text, pointer, size]
+    core.tessalloc_get_host_memory.argtypes = [pointer, size]
     return core
 
 
@@ -117,6 +131,21 @@ def settings_text(settings: dict[str, object]) -> str:
     text = ",".join(f"{key}:{value}" for key, value in sorted(settings.items()))
     library().tessalloc_destroy(create(text))
     return text
+
+
+def switches(settings: str = "") -> Switches:
+    out = Switches()
+    check(
+        library().tessalloc_read_switches(settings.encode(), ctypes.byref(out), ctypes.sizeof(out))
+    )
+    return out
+
+
+def host_limits() -> list[HostLimit]:
+    """The machine's memory, and then the tightest control group's if there is one."""
+    out = (HostLimit * 2)()
+    check(library().tessalloc_get_host_memory(out, ctypes.sizeof(out)))
+    return [each for each in out if each.limit]
 
 
 def parse_size(text: str) -> int:

@@ -1,4 +1,4 @@
-"""Compiles, caches and loads the C++ shim that fits the installed torch."""
+"""Compiles, caches and loads the C++ shims that fit the installed torch."""
 
 import ctypes
 import fcntl
@@ -9,45 +9,53 @@ import platform
 import shlex
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from tessalloc import _core, _toolchain
 from tessalloc._core import TessallocError
+from tessalloc.host import malloc
 
 SUPPORTED = ("2.10", "2.11", "2.12", "2.13", "2.14")
+_Command = Callable[[str, list[Path], Path, Path], list[str]]
 
 
-def _check_torch() -> None:
-    cure = f'pip install "torch=={SUPPORTED[-1]}.*"'
+_CURE = f'pip install "torch=={SUPPORTED[-1]}.*"'
+_CPU_SOURCE = "torch_ext/cpu/cpu_allocator.cpp"
+
+
+def refusal() -> str | None:
+    """Why the installed torch's GPUs cannot be served, if they cannot."""
     try:
         import torch
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        raise TessallocError(f"torch is not installed. Run: {cure}") from None
+        raise TessallocError(f"torch is not installed. Run: {_CURE}") from None
     if torch.version.cuda is None:
-        raise TessallocError(f"torch {torch.__version__} is not a CUDA build. Install one: {cure}")
+        return f"torch {torch.__version__} is not a CUDA build. Install one: {_CURE}"
     if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED:
-        raise TessallocError(
+        return (
             f"this Tessalloc supports torch {SUPPORTED[0]} to {SUPPORTED[-1]}, "
-            f"not {torch.__version__}. Upgrade Tessalloc, or run: {cure}"
+            f"not {torch.__version__}. Upgrade Tessalloc, or run: {_CURE}"
         )
+    return None
 
 
-def _cached_path() -> Path:
+def _cached_path(kind: str = "torch", library: str = "libc10_cuda.so") -> Path:
     """Named for all that its binary interface depends on, so a stale build is never loaded."""
     import torch
 
-    c10_size = (_toolchain.torch_library_dir() / "libc10_cuda.so").stat().st_size
+    c10_size = (_toolchain.torch_library_dir() / library).stat().st_size
     build = (torch.__version__, torch.version.git_version, torch.version.cuda, c10_size)
     digest = hashlib.sha256(repr((build, platform.machine(), platform.libc_ver())).encode())
     for sources in ("torch_ext", "include/tessalloc"):
-        for source in sorted(_core.packaged(sources).iterdir()):
+        for source in sorted(filter(Path.is_file, _core.packaged(sources).rglob("*"))):
             digest.update(source.read_bytes())
     folder = os.environ.get("TESSALLOC_CACHE_DIR") or Path(
         os.environ.get("XDG_CACHE_HOME") or "~/.cache", "tessalloc"
     )
-    name = f"torch-{torch.__version__}-{digest.hexdigest()[:16]}.so"
+    name = f"{kind}-{torch.__version__}-{digest.hexdigest()[:16]}.so"
     return Path(folder).expanduser().absolute() / name
 
 
@@ -57,32 +65,45 @@ def as_one_source() -> str:
     return "".join(f"#include <{source.name}>\n" for source in sources)
 
 
-def compile_command(version: str, includes: list[Path], libraries: Path, output: Path) -> list[str]:
-    """For that torch. It reads `as_one_source()` from its input."""
+def _compiler(version: str, includes: list[Path], output: Path) -> list[str]:
     return [
         *shlex.split(os.environ.get("CXX") or "c++"),
         *_toolchain.compile_flags(version),
-        *("-shared", "-fvisibility=hidden"),
-        *(f"-I{_core.packaged(folder)}" for folder in ("include", "torch_ext")),
-        *(f"-isystem{folder}" for folder in (*includes, *_toolchain.cuda_include_dirs())),
+        *("-shared", "-fvisibility=hidden", "-o", str(output)),
+        *(f"-isystem{folder}" for folder in includes),
         *("-xc++", "-"),
-        # All of these are loaded before the shim, so it needs no search path.
-        *(f"-L{_core.packaged('lib')}", "-ltessalloc"),
-        *(f"-L{libraries}", "-lc10", "-lc10_cuda", "-ltorch_cuda"),
-        *("-o", str(output)),
     ]
 
 
-def _compile(output: Path) -> None:
+def compile_command(version: str, includes: list[Path], libraries: Path, output: Path) -> list[str]:
+    """For that torch. It reads `as_one_source()` from its input."""
+    return [
+        *_compiler(version, [*includes, *_toolchain.cuda_include_dirs()], output),
+        *(f"-I{_core.packaged(folder)}" for folder in ("include", "torch_ext")),
+        # All of these are loaded before the shim, so it needs no search path.
+        *(f"-L{_core.packaged('lib')}", "-ltessalloc"),
+        *(f"-L{libraries}", "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"),
+    ]
+
+
+def _cpu_command(version: str, includes: list[Path], libraries: Path, output: Path) -> list[str]:
+    late = _core.packaged(malloc.LATE).parent
+    return [
+        *_compiler(version, includes, output),
+        *(f"-I{late}", f"-L{late}", "-ltessalloc_late", f"-L{libraries}", "-lc10"),
+    ]
+
+
+def _compile(command_for: _Command, source: str, output: Path) -> None:
     import torch
 
     folders = (_toolchain.torch_include_dirs(), _toolchain.torch_library_dir())
-    command = compile_command(torch.__version__, *folders, output)
+    command = command_for(torch.__version__, *folders, output)
     command.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     cure = "Install g++ 11 or later, or name a C++20 compiler in CXX"
     try:
         result = subprocess.run(
-            command, input=as_one_source(), capture_output=True, text=True, errors="replace"
+            command, input=source, capture_output=True, text=True, errors="replace"
         )
     except OSError as error:
         raise TessallocError(f"cannot run the compiler {command[0]}: {error}. {cure}") from None
@@ -92,10 +113,7 @@ def _compile(output: Path) -> None:
         )
 
 
-def build() -> Path:
-    """The shim for the installed torch, compiled first unless it is cached."""
-    _check_torch()
-    path = _cached_path()
+def _compile_unless_cached(path: Path, command_for: _Command, source: str) -> Path:
     if path.exists():
         return path
     try:
@@ -105,7 +123,7 @@ def build() -> Path:
             if not path.exists():
                 print(f"tessalloc: compiling {path.name}, once", file=sys.stderr, flush=True)
                 partial = path.with_suffix(".partial")
-                _compile(partial)
+                _compile(command_for, source, partial)
                 partial.replace(path)
     except OSError as error:
         raise TessallocError(
@@ -114,14 +132,43 @@ def build() -> Path:
     return path
 
 
-@functools.cache
-def load() -> ctypes.CDLL:
-    path = build()
-    _core.library()
+def build() -> Path:
+    """The shim for the installed torch's GPUs, compiled first unless it is cached."""
+    if reason := refusal():
+        raise TessallocError(reason)
+    return _compile_unless_cached(_cached_path(), compile_command, as_one_source())
+
+
+def _build_for_cpu() -> Path:
+    source = _core.packaged(_CPU_SOURCE).read_text()
+    return _compile_unless_cached(_cached_path("cpu", "libc10.so"), _cpu_command, source)
+
+
+def build_all() -> list[Path]:
+    """Those that this torch can use, with the one for GPUs first."""
+    for_gpus = [] if refusal() else [build()]
+    return for_gpus + ([_build_for_cpu()] if malloc.built(malloc.LATE) else [])
+
+
+def _open(path: Path) -> ctypes.CDLL:
     try:
-        shim = ctypes.CDLL(str(path))
+        return ctypes.CDLL(str(path))
     except OSError as error:
         raise TessallocError(f"{error}. Delete {path}, and it will be compiled again") from None
-    shim.tessalloc_torch_install.argtypes = [ctypes.c_void_p]
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    _core.library()
+    shim = _open(build())
+    shim.tessalloc_torch_install.argtypes = [ctypes.c_void_p, ctypes.c_int]
     shim.tessalloc_torch_core.restype = ctypes.c_void_p
     return shim
+
+
+def serve_cpu_tensors() -> None:
+    if not malloc.built(malloc.LATE):
+        raise TessallocError(malloc.NOT_BUILT)
+    path = _build_for_cpu()
+    malloc.load_late()
+    _open(path).tessalloc_torch_cpu_install()

@@ -29,7 +29,7 @@ def torch_include_dirs() -> list[Path]:
 
 def compile_flags(torch_version: str) -> list[str]:
     """For the shim, but for its folders and libraries. torch's headers need C++20 from 2.14."""
-    standard = 20 if int(torch_version.split(".")[1]) >= 14 else 17
+    standard = 20 if tuple(map(int, torch_version.split(".")[:2])) >= (2, 14) else 17
     return [f"-std=c++{standard}", "-O2", "-DNDEBUG", "-fPIC", "-fno-plt"]
 
 

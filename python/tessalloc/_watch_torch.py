@@ -12,7 +12,9 @@ from torch.optim.optimizer import (
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
+from tessalloc import progress
 from tessalloc._passes import Pass, Passes, Source
+from tessalloc.host import workers
 
 _passes = Passes()
 # Kept beside the objects, which are pickled and copied.
@@ -90,7 +92,12 @@ def _watch_batches() -> None:
 
     @functools.wraps(fetch)
     def fetch_and_note(iterator: Any) -> Any:
-        batch = fetch(iterator)
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            workers.purge_idle(iterator)
+            raise
+        progress.detected_batch()
         if current := _current.get(iterator):
             if current.length and current.batches == current.length:
                 current = _current[iterator] = _passes.begin(current.source, current.length)

@@ -28,11 +28,13 @@ def _parser() -> argparse.ArgumentParser:
         help="run a Python program, and its children, on Tessalloc",
         usage="tessalloc run [--record FILE] [--no-retry] (SCRIPT | -m MODULE) [ARGS ...]",
     )
-    run.add_argument(
-        "--no-retry",
-        action="store_true",
-        help="preload nothing, so that other libraries do not get idle pages when they run short",
-    )
+    env = commands.add_parser("env", help="print what `run` sets, as shell exports")
+    for command in (run, env):
+        command.add_argument(
+            "--no-retry",
+            action="store_true",
+            help="do not give other libraries idle pages when they run short",
+        )
     run.add_argument("--record", type=Path, metavar="FILE", help="write a trace, one for each rank")
     run.add_argument("program", metavar="SCRIPT", help="or -m MODULE, or a command on the PATH")
 
@@ -57,12 +59,13 @@ def _parser() -> argparse.ArgumentParser:
     page.add_argument("--capacity", help="as for replay (default: the recorded device's)")
     page.add_argument("--device", type=_count, help="which device of a snapshot with several")
 
-    commands.add_parser("build", help="compile the shim for the installed torch ahead of time")
+    commands.add_parser("doctor", help="check the driver, framework, shim, jemalloc and limits")
+    commands.add_parser("build", help="compile the shims for the installed torch ahead of time")
     commands.add_parser("cmake-dir", help="print the folder that find_package(tessalloc) needs")
     return parser
 
 
-def _dispatch(arguments: list[str]) -> None:
+def _dispatch(arguments: list[str]) -> int:
     if arguments[:1] == ["run"]:
         # All from the program on is the program's, flags included, so argparse must not see it.
         end = 1
@@ -86,15 +89,21 @@ def _dispatch(arguments: list[str]) -> None:
         report.write(options.trace, options.output, options.capacity, options.device)
         print(options.output)
     elif options.command == "build":
-        print(_shim.build())
+        print(next(iter(_shim.build_all()), None) or _shim.build())
+    elif options.command == "env":
+        print(launch.exports(not options.no_retry), end="")
+    elif options.command == "doctor":
+        from tessalloc import doctor
+
+        return 0 if doctor.report() else 1
     elif options.command == "cmake-dir":
         print(_core.packaged("lib/cmake/tessalloc"))
+    return 0
 
 
 def main() -> int:
     try:
-        _dispatch(sys.argv[1:])
+        return _dispatch(sys.argv[1:])
     except (ValueError, _core.TessallocError) as error:
         print(f"tessalloc: error: {error}", file=sys.stderr)
         return 2
-    return 0

@@ -3,6 +3,7 @@
 import ctypes
 import os
 import secrets
+import shlex
 import shutil
 import signal
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tessalloc import _core
+from tessalloc.host import curves, malloc, watchdog
 
 
 def _startup_folder() -> Path:
@@ -21,27 +23,46 @@ def covers_children() -> bool:
     return str(_startup_folder()) in os.environ.get("PYTHONPATH", "").split(os.pathsep)
 
 
-def _prepend(variable: str, entry: object) -> None:
-    inherited = os.environ.get(variable)
-    others = (
-        [path for path in inherited.split(os.pathsep) if path != str(entry)] if inherited else []
+def _additions(retry: bool) -> dict[str, list[str]]:
+    """What goes in front of each search path."""
+    libraries = [_core.packaged("lib/tessalloc/libtessalloc_retry.so")] if retry else []
+    # The user's own malloc stays. Whatever LD_PRELOAD names has been loaded here too.
+    if _core.switches().jemalloc and not malloc.is_foreign():
+        libraries += filter(None, [malloc.built(malloc.PRELOAD)])
+    additions = {"PYTHONPATH": [str(_startup_folder())], "LD_PRELOAD": list(map(str, libraries))}
+    if any(" " in path for path in additions["LD_PRELOAD"]):  # which would split it in two
+        additions["LD_LIBRARY_PATH"] = list(dict.fromkeys(str(each.parent) for each in libraries))
+        additions["LD_PRELOAD"] = [each.name for each in libraries]
+    return additions
+
+
+def variables(retry: bool = True) -> dict[str, str]:
+    """The variables that put a program on Tessalloc, with what the user has in them."""
+    found = {}
+    for name, ours in _additions(retry).items():
+        inherited = os.environ.get(name)
+        others = inherited.split(os.pathsep) if inherited else []
+        if name == "LD_PRELOAD":  # an outer `run` or `env` may have had other settings
+            listed = (inherited or "").replace(os.pathsep, " ").split()
+            others = [each for each in listed if Path(each).name != Path(malloc.PRELOAD).name]
+        if ours or inherited:
+            found[name] = os.pathsep.join([*ours, *(each for each in others if each not in ours)])
+    return found
+
+
+def exports(retry: bool = True) -> str:
+    return "".join(
+        f"export {name}={shlex.quote(text)}\n" for name, text in variables(retry).items()
     )
-    os.environ[variable] = os.pathsep.join([str(entry), *others])
 
 
-def _preload(library: Path) -> None:
-    if " " in str(library):  # which would split it in two
-        _prepend("LD_LIBRARY_PATH", library.parent)
-        _prepend("LD_PRELOAD", library.name)
-    else:
-        _prepend("LD_PRELOAD", library)
-
-
-def _ask_to_record(path: Path) -> None:
+def _ask_to_record(path: Path) -> int:
     if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
         raise ValueError(f"--record: cannot write a file at {path}")
     # The number tells this run's files from those of an earlier one, which are replaced.
-    os.environ["TESSALLOC_RECORD"] = f"{secrets.randbits(63) + 1}:{path.absolute()}"
+    run_number = secrets.randbits(63) + 1
+    os.environ["TESSALLOC_RECORD"] = f"{run_number}:{path.absolute()}"
+    return run_number
 
 
 def record_if_asked(core: ctypes.c_void_p) -> None:
@@ -52,7 +73,7 @@ def record_if_asked(core: ctypes.c_void_p) -> None:
 
 def run(arguments: list[str], retry: bool = True, record: Path | None = None) -> NoReturn:
     """Becomes the program, so that its exit status and signals need no forwarding."""
-    _core.settings_text({})  # a typo in TESSALLOC_CONF should not wait for `import torch`
+    switches = _core.switches()  # a typo in TESSALLOC_CONF should not wait for `import torch`
     first = arguments[0]
     if first.startswith("-") and not first.startswith("-m"):
         raise ValueError(f"run takes SCRIPT or -m MODULE first, not {first}")
@@ -63,11 +84,13 @@ def run(arguments: list[str], retry: bool = True, record: Path | None = None) ->
             raise ValueError(f"{first}: no such script or command")
         command = [program, *arguments[1:]]
 
-    _prepend("PYTHONPATH", _startup_folder())
+    host_record = None
     if record is not None:
-        _ask_to_record(record.expanduser())
-    if retry:
-        _preload(_core.packaged("lib/tessalloc/libtessalloc_retry.so"))
+        run_number = _ask_to_record(record.expanduser())
+        host_record = curves.Writer(record.expanduser(), run_number) if switches.watchdog else None
+    os.environ.update(variables(retry))
+    if switches.watchdog:
+        watchdog.start(switches, host_record)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
     os.execv(command[0], command)

@@ -2,9 +2,11 @@
 
 import contextlib
 import ctypes
+import time
 from collections.abc import Iterator
 
 from tessalloc import _core, _spill
+from tessalloc.host import malloc
 
 
 class _Progress:
@@ -16,8 +18,10 @@ class _Progress:
         self.script_ends_epochs = False
         self.script_phases: list[str] = []
         self.detected_phase = "train"
+        self.last_progress = 0.0
 
     def end_step(self, epoch_fraction: float) -> None:
+        self.last_progress = time.monotonic()
         if self.core:
             spilled = ctypes.c_size_t()
             status = _core.library().tessalloc_end_step(
@@ -28,6 +32,7 @@ class _Progress:
                 _spill.bring_back(self.core)
 
     def end_epoch(self) -> None:
+        malloc.purge()
         if self.core:
             _core.check(_core.library().tessalloc_end_epoch(self.core))
 
@@ -70,6 +75,14 @@ def phase(name: str) -> Iterator[None]:
 def report_to(core: ctypes.c_void_p) -> None:
     _progress.core = core
     _progress.announce_phase()
+
+
+def pulse() -> dict[str, float]:
+    return {"last_progress": _progress.last_progress}
+
+
+def detected_batch() -> None:
+    _progress.last_progress = time.monotonic()
 
 
 def detected_step(epoch_fraction: float) -> None:

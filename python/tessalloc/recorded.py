@@ -27,10 +27,10 @@ def _read_header(file: IO[bytes]) -> Observed:
     header = file.read(_HEADER.size)
     if len(header) < _HEADER.size or not header.startswith(MAGIC):
         raise ValueError("not a trace or a snapshot")
-    _, version, _, device_bytes = _HEADER.unpack(header)
+    _, version, run, device_bytes = _HEADER.unpack(header)
     if version != VERSION:
         raise ValueError(f"a trace of version {version}; upgrade Tessalloc to read it")
-    return Observed(device_bytes, device_bytes)
+    return Observed(device_bytes, device_bytes, run=run)
 
 
 def read(file: IO[bytes]) -> Recording:

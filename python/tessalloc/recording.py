@@ -20,6 +20,7 @@ class Observed:
     # For each change: the number of events before it, and the reserved and spilled bytes after it.
     levels: "array[int]" = field(default_factory=lambda: array("Q"))
     verdict: int = 0  # on the refusal that ended the run, which is then the last event
+    run: int = 0  # which the other files of the same run have too
 
 
 class Recording:

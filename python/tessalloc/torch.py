@@ -2,13 +2,17 @@
 
 import ctypes
 import functools
+import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
-from tessalloc import _core, _shim, launch, progress
+from tessalloc import _core, _driver, _shim, launch, progress
 from tessalloc._core import TessallocError
+from tessalloc.host import malloc
 
-_installed_settings: str | None = None
+_installed_settings: str | None = None  # of the allocator for GPUs
+_host_is_installed = False
 
 
 class Allocator:
@@ -21,7 +25,8 @@ class Allocator:
         """Called by torch as it switches. Switching here first covers `torch.accelerator` too."""
         import torch
 
-        _install(self._settings)
+        _install_for_gpus(self._settings)
+        _install_for_host(self._settings)
         return torch.cuda.memory._get_current_allocator().allocator()
 
 
@@ -33,11 +38,16 @@ def allocator(**settings: object) -> Allocator:
 
 
 def install(**settings: object) -> None:
-    """Makes Tessalloc PyTorch's CUDA allocator. Call it before the first use of CUDA.
+    """Makes Tessalloc PyTorch's CUDA, pinned and CPU allocator. Call it before the first use of CUDA.
 
     `settings` override TESSALLOC_CONF key by key. Calling it again is harmless.
     """
-    _install(_core.settings_text(settings))
+    text = _core.settings_text(settings)
+    if _host_is_installed and not text:  # and so an earlier device="off" stands
+        return
+    if _core.switches(text).device:
+        _install_for_gpus_if_any(text)
+    _install_for_host(text)
 
 
 def stats(device: int | None = None) -> dict[str, int]:
@@ -56,21 +66,60 @@ def stats(device: int | None = None) -> dict[str, int]:
     return out.figures()
 
 
-def _install(settings: str) -> None:
+def _warn_once(text: str) -> None:
+    """For the whole job, whose workers and ranks would all say the same."""
+    said = os.environ.get("TESSALLOC_SAID", "")
+    if text not in said:
+        os.environ["TESSALLOC_SAID"] = said + text
+        print(f"tessalloc: warning: {text}", file=sys.stderr)
+
+
+def _install_for_gpus_if_any(settings: str) -> None:
+    refusal = _shim.refusal()
+    import torch
+
+    if refusal is None:
+        _install_for_gpus(settings)
+    elif torch.version.cuda is None:
+        _warn_once("this torch has no CUDA, so only the host tools are on")
+    elif _driver.has_gpu():
+        raise TessallocError(f"{refusal}. For the host tools alone, set TESSALLOC_CONF=device:off")
+    else:
+        _warn_once(f"only the host tools are on: {refusal}")
+
+
+def _install_for_host(settings: str) -> None:
+    """The job is right without any of this, so a part that fails is only named."""
+    global _host_is_installed
+    if _host_is_installed:
+        return
+    _shim.refusal()  # raises if there is no torch at all
+    _host_is_installed = True
+    try:
+        from tessalloc import _watch_torch
+
+        _watch_torch.begin()
+    except (ImportError, AttributeError) as error:
+        _warn_once(f"steps and epochs cannot be seen in this torch: {error}")
+        return
+    if _core.switches(settings).jemalloc and malloc.is_stock():
+        try:
+            _shim.serve_cpu_tensors()
+        except TessallocError as error:
+            _warn_once(f"CPU tensors stay on the C library's malloc: {error}")
+
+
+def _install_for_gpus(settings: str) -> None:
     global _installed_settings
     if _installed_settings is not None and not settings:
         return
     shim = _shim.load()
     core = _core.create(settings)
     launch.record_if_asked(core)
-    if shim.tessalloc_torch_install(core):
+    if shim.tessalloc_torch_install(core, _core.switches(settings).pinned):
         progress.report_to(core)
-        if _installed_settings is None:
-            from tessalloc import _watch_torch
-
-            _watch_torch.begin()
-            if not launch.covers_children():
-                _send_tickets()
+        if _installed_settings is None and not launch.covers_children():
+            _send_tickets()
         _installed_settings = settings
         return
     _core.library().tessalloc_destroy(core)
@@ -97,7 +146,7 @@ class _Ticket(bytes):
 
 def _receive_ticket(ticket: bytes) -> bytes:
     try:
-        install()
+        _install_for_gpus("")
     except TessallocError as error:
         raise TessallocError(
             f"this CUDA tensor comes from a process on Tessalloc, and needs it here too: {error}"

@@ -112,6 +112,7 @@ def check_features(session):
     torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
     for claim, arguments in (
         ("pools, history and peer copies", [HERE / "pools.py"]),
+        ("pinned memory is exact, and reused behind its copies", [HERE / "pinned.py"]),
         ("tensors cross to another process", [HERE / "sharing.py"]),
         (
             f"NCCL, DDP and FSDP on {gpus} GPU(s)",

@@ -1,6 +1,7 @@
 // The CUDA driver's entry points. cuda.h renames some to their _v2 symbols.
 #include <cuda.h>
 
+#include <cstdlib>
 #include <vector>
 
 #include "calls.h"
@@ -123,6 +124,21 @@ CUresult cuMemAlloc(CUdeviceptr* out, size_t size) {
     uintptr_t base = 0;
     const Status status = machine.memory.allocate_plain(device, size, base);
     *out = base;
+    return status;
+  });
+}
+CUresult cuMemHostAlloc(void** out, size_t size, unsigned) {
+  return call_in_context("cuMemHostAlloc", [&](Machine& machine, int) {
+    if (posix_memalign(out, 4096, size) != 0) return simgpu::kOutOfMemory;
+    return machine.memory.register_host({address_of(*out), size});
+  });
+}
+CUresult cuMemFreeHost(void* base) {
+  return call_in_context("cuMemFreeHost", [&](Machine& machine, int device) {
+    if (machine.captures.any_on(device)) machine.violate("cuMemFreeHost was called in a capture");
+    machine.may_block(device);
+    const Status status = machine.memory.unregister_host(address_of(base));
+    if (status == kOk) std::free(base);
     return status;
   });
 }

@@ -33,7 +33,9 @@ tessalloc_status tessalloc_end_step(tessalloc_allocator* allocator, double epoch
 }
 
 tessalloc_status tessalloc_end_epoch(tessalloc_allocator* allocator) {
-  return on_each_device(allocator, end_epoch);
+  const tessalloc_status status = on_each_device(allocator, end_epoch);
+  if (status != TESSALLOC_OK) return status;
+  return unless_abandoned(allocator, [&] { allocator->pinned().end_epoch(); });
 }
 
 tessalloc_status tessalloc_set_phase(tessalloc_allocator* allocator, const char* name) {

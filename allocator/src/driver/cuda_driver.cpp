@@ -90,6 +90,8 @@ Entry<int*, PageHandle, int, uint64_t> export_page("cuMemExportToShareableHandle
 Entry<PageHandle*, intptr_t, int> import_page("cuMemImportFromShareableHandle");
 Entry<DevicePointer*, size_t> allocate("cuMemAlloc_v2");
 Entry<DevicePointer> free("cuMemFree_v2");
+Entry<void**, size_t, unsigned> host_allocate("cuMemHostAlloc");
+Entry<void*> host_free("cuMemFreeHost");
 Entry<DevicePointer, DevicePointer, size_t> copy("cuMemcpyDtoD_v2");
 Entry<DevicePointer, DevicePointer, size_t, int> runtime_copy("cudaMemcpy");
 Entry<EventHandle*, unsigned> event_create("cuEventCreate");
@@ -264,6 +266,17 @@ class CudaDriver final : public Driver {
     return base;
   }
   void free_plain(Address base) override { in_context(cu::free, base); }
+
+  std::optional<Address> allocate_pinned(size_t bytes) override {
+    const InContext scope(context_);
+    void* base = nullptr;
+    // With unified addressing, which every 64-bit process has, it is portable and mapped anyway.
+    if (!cu::host_allocate.unless(cuda::kOutOfMemory, &base, bytes, 0)) return {};
+    return reinterpret_cast<Address>(base);
+  }
+  void free_pinned(Address base) override {
+    in_context(cu::host_free, reinterpret_cast<void*>(base));
+  }
 
   EventHandle create_event() override {
     EventHandle event = nullptr;

@@ -50,15 +50,18 @@ class Driver {
   virtual void release_page(PageHandle page) = 0;
   virtual void map(Address at, size_t bytes, PageHandle page) = 0;
   virtual std::optional<Address> allocate_plain(size_t bytes) = 0;
+  // Page-locked host memory for all devices, or nothing if the host has no more.
+  virtual std::optional<Address> allocate_pinned(size_t bytes) = 0;
 
   // The caller closes the file descriptor in both cases.
   virtual int export_page(PageHandle page) = 0;
   virtual PageHandle import_page(int descriptor) = 0;
 
-  // These three may block on pending work, yet are no barrier.
+  // These four may block on pending work, yet are no barrier.
   virtual void grant_access(Address at, size_t bytes, const std::vector<int>& devices) = 0;
   virtual void unmap(Address at, size_t bytes) = 0;
   virtual void free_plain(Address base) = 0;
+  virtual void free_pinned(Address base) = 0;
 
   virtual EventHandle create_event() = 0;
   virtual void destroy_event(EventHandle event) = 0;

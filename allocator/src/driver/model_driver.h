@@ -51,6 +51,8 @@ class ModelDriver final : public Driver {
     return sizes_.emplace(reserve_addresses(bytes), bytes).first->first;
   }
   void free_plain(Address base) override { used_ -= sizes_.extract(base).mapped(); }
+  std::optional<Address> allocate_pinned(size_t bytes) override { return reserve_addresses(bytes); }
+  void free_pinned(Address) override {}
 
   EventHandle create_event() override { return &events_.emplace_back(); }
   void destroy_event(EventHandle) override {}

@@ -2,9 +2,9 @@
 
 #include <algorithm>
 #include <fstream>
-#include <limits>
 #include <optional>
 #include <sstream>
+#include <vector>
 
 #include "support/units.h"
 
@@ -27,49 +27,82 @@ size_t less_margin(size_t available, size_t limit) {
   return saturating_sub(available, std::clamp(limit / 10, 128 * kMiB, 8 * kGiB));
 }
 
+size_t meminfo(const std::string& root, const char* key) {
+  return number_in(root + "/proc/meminfo", key).value_or(0) * kKiB;
+}
+
 struct CgroupFiles {
-  const char *mount, *limit, *usage, *reclaimable;
+  const char *mount, *limit, *usage, *statistics_prefix;
 };
 
-size_t spare_in_cgroups(const std::string& root, std::string group, const CgroupFiles& files) {
-  size_t spare = std::numeric_limits<size_t>::max();
+struct Cgroup {
+  size_t limit, usage, inactive_cache, active_cache;
+};
+
+void add_cgroups(const std::string& root, std::string group, const CgroupFiles& files,
+                 std::vector<Cgroup>& found) {
   const std::string mount = root + files.mount;
   // Every ancestor counts. In a container the group's own folder is the mount itself.
   for (;; group.erase(group.rfind('/'))) {
     const std::string folder = mount + group + '/';
-    if (const auto limit = number_in(folder + files.limit)) {
-      const size_t used =
-          saturating_sub(number_in(folder + files.usage).value_or(0),
-                         number_in(folder + "memory.stat", files.reclaimable).value_or(0));
-      spare = std::min(spare, less_margin(saturating_sub(*limit, used), *limit));
+    const auto statistic = [&](const std::string& key) {
+      return number_in(folder + "memory.stat", files.statistics_prefix + key).value_or(0);
+    };
+    // The first version of cgroups writes "no limit" as a huge number.
+    if (const auto limit = number_in(folder + files.limit); limit && *limit < kLargestSize) {
+      found.push_back({*limit, number_in(folder + files.usage).value_or(0),
+                       statistic("inactive_file "), statistic("active_file ")});
     }
-    if (group.find('/') == std::string::npos) return spare;
+    if (group.find('/') == std::string::npos) return;
   }
 }
 
-}  // namespace
-
-size_t host_memory_to_spare(const std::string& root) {
-  const auto meminfo = [&](const char* key) {
-    return number_in(root + "/proc/meminfo", key).value_or(0) * kKiB;
-  };
-  size_t spare = less_margin(meminfo("MemAvailable:"), meminfo("MemTotal:"));
-  const auto obey = [&](const std::string& group, const CgroupFiles& files) {
-    spare = std::min(spare, spare_in_cgroups(root, group, files));
-  };
+std::vector<Cgroup> limited_cgroups(const std::string& root) {
+  std::vector<Cgroup> found;
   std::ifstream groups(root + "/proc/self/cgroup");
   for (std::string line; std::getline(groups, line);) {  // ID:CONTROLLERS:PATH
     const size_t path = line.find(':', line.find(':') + 1) + 1;
     if (line.rfind("0::", 0) == 0) {
       for (const char* limit : {"memory.max", "memory.high"}) {
-        obey(line.substr(path), {"/sys/fs/cgroup", limit, "memory.current", "inactive_file "});
+        add_cgroups(root, line.substr(path), {"/sys/fs/cgroup", limit, "memory.current", ""},
+                    found);
       }
     } else if (line.find("memory") < path) {
-      obey(line.substr(path), {"/sys/fs/cgroup/memory", "memory.limit_in_bytes",
-                               "memory.usage_in_bytes", "total_inactive_file "});
+      const CgroupFiles files = {"/sys/fs/cgroup/memory", "memory.limit_in_bytes",
+                                 "memory.usage_in_bytes", "total_"};
+      add_cgroups(root, line.substr(path), files, found);
     }
   }
+  return found;
+}
+
+}  // namespace
+
+size_t host_memory_to_spare(const std::string& root) {
+  size_t spare = less_margin(meminfo(root, "MemAvailable:"), meminfo(root, "MemTotal:"));
+  for (const Cgroup& group : limited_cgroups(root)) {
+    const size_t used = saturating_sub(group.usage, group.inactive_cache);
+    spare = std::min(spare, less_margin(saturating_sub(group.limit, used), group.limit));
+  }
   return spare;
+}
+
+tessalloc_host_memory host_memory(const std::string& root) {
+  const size_t total = meminfo(root, "MemTotal:");
+  const size_t available = meminfo(root, "MemAvailable:");
+  tessalloc_host_memory memory = {};
+  memory.machine = {total, saturating_sub(total, available),
+                    saturating_sub(available, meminfo(root, "MemFree:"))};
+  size_t least_room = total;
+  for (const Cgroup& group : limited_cgroups(root)) {
+    const size_t cache = group.inactive_cache + group.active_cache;
+    const size_t used = saturating_sub(group.usage, cache);
+    const size_t room = saturating_sub(group.limit, used);
+    if (group.limit >= total || room >= least_room) continue;
+    least_room = room;
+    memory.cgroup = {group.limit, used, cache};
+  }
+  return memory;
 }
 
 }  // namespace tessalloc

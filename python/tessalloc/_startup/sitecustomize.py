@@ -21,10 +21,7 @@ def _execute(spec: ModuleSpec | None) -> None:
         spec.loader.exec_module(module)
 
 
-def _install(torch: ModuleType) -> None:
-    if torch.version.cuda is None:
-        print("tessalloc: this torch has no CUDA, so there is nothing to do", file=sys.stderr)
-        return
+def _install() -> None:
     if importlib.util.find_spec("tessalloc") is None:  # a child in another environment
         _execute(PathFinder.find_spec("tessalloc", [f"{_HERE}/../.."]))
     import tessalloc
@@ -57,7 +54,7 @@ class _TorchWatcher:
 
             def load_and_install(module: ModuleType) -> None:
                 load(module)
-                _install(module)
+                _install()
 
             spec.loader.exec_module = load_and_install  # type: ignore[method-assign]
         return spec

@@ -1,0 +1,76 @@
+#include "late.h"
+
+#define TESSALLOC_MALLCTL tessalloc_je_mallctl
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdint>
+
+#include "jemalloc.h"
+
+extern "C" {
+const char* tessalloc_je_malloc_conf = TESSALLOC_JEMALLOC_TUNING;
+void* tessalloc_je_mallocx(size_t bytes, int flags);
+void tessalloc_je_free(void* block);
+}
+
+namespace {
+
+using namespace tessalloc::jemalloc;
+
+// jemalloc's extent_hooks_t.
+struct ExtentHooks {
+  void* (*allocate)(ExtentHooks*, void* at, size_t size, size_t alignment, bool* zero, bool* commit,
+                    unsigned arena);
+  std::array<void*, 8> others;
+};
+ExtentHooks* default_hooks = nullptr;
+ExtentHooks noting_hooks;
+
+// jemalloc cannot be asked about a foreign pointer, so the ranges that it maps are noted. It never
+// unmaps them, and each is larger than the last, so there are few.
+struct Range {
+  std::atomic<uintptr_t> begin, size;
+};
+std::array<Range, 4096> ranges;
+std::atomic<size_t> range_count;
+
+void* allocate_and_note(ExtentHooks*, void* at, size_t size, size_t alignment, bool* zero,
+                        bool* commit, unsigned arena) {
+  if (range_count >= ranges.size() / 2) return nullptr;  // the rest is for racing threads
+  void* base = default_hooks->allocate(default_hooks, at, size, alignment, zero, commit, arena);
+  if (!base) return nullptr;
+  Range& range = ranges[range_count++];
+  range.begin = reinterpret_cast<uintptr_t>(base);
+  range.size = size;
+  return base;
+}
+
+int flags = 0;
+
+[[gnu::constructor]] void create_arena() {
+  default_hooks = read<ExtentHooks*>("arena.0.extent_hooks");
+  noting_hooks = {allocate_and_note, default_hooks->others};
+  ExtentHooks* hooks = &noting_hooks;
+  unsigned arena = 0;
+  size_t size = sizeof arena;
+  if (tessalloc_je_mallctl("arenas.create", &arena, &size, &hooks, sizeof(void*)) != 0) return;
+  flags = static_cast<int>((arena + 1) << 20 | 6);  // MALLOCX_ARENA and MALLOCX_LG_ALIGN
+  keep_purging_in_background();
+}
+
+}  // namespace
+
+void* tessalloc_late_allocate(size_t bytes) {
+  return flags ? tessalloc_je_mallocx(bytes, flags) : nullptr;
+}
+
+void tessalloc_late_free(void* block) { tessalloc_je_free(block); }
+
+bool tessalloc_late_owns(const void* pointer) {
+  const auto holds = [at = reinterpret_cast<uintptr_t>(pointer)](const Range& range) {
+    const uintptr_t size = range.size;  // written last
+    return at - range.begin < size;
+  };
+  return std::any_of(ranges.data(), ranges.data() + range_count, holds);
+}

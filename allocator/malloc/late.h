@@ -1,0 +1,12 @@
+// A jemalloc that can be loaded into a running process, and leaves its malloc alone.
+#pragma once
+
+#include <cstddef>
+
+extern "C" {
+
+// Aligned to 64 bytes, or null.
+void* tessalloc_late_allocate(size_t bytes);
+void tessalloc_late_free(void* block);
+bool tessalloc_late_owns(const void* pointer);
+}

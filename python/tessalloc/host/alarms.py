@@ -1,0 +1,77 @@
+"""Decides when the watchdog speaks: early enough to act on, and once for each shortage."""
+
+from collections.abc import Callable
+
+from tessalloc.host import diagnosis
+from tessalloc.host.sampling import MEMORY, SHM, Member, Resource
+
+_SHORT_MEMORY, _SHORT_OTHER = 0.9, 0.8
+_RECOVERED = 0.7
+_FORESIGHT_SECONDS = 2.0
+_QUIET_SECONDS = 600  # between warnings of a resource that comes and goes
+
+
+class Alarms:
+    def __init__(self, stall_seconds: float, say: Callable[[str], None]) -> None:
+        self._stall_seconds = stall_seconds
+        self._say = say
+        self._first: dict[str, Resource] = {}
+        self._latest: dict[str, tuple[float, Resource]] = {}
+        self._warned_at: dict[str, float] = {}
+        self._noted_cache = False
+        self._stall_named: float | None = None
+
+    def note(
+        self, now: float, resource: Resource, has_workers: bool, members: Callable[[], list[Member]]
+    ) -> None:
+        then, before = self._latest.get(resource.name, (now, resource))
+        self._latest[resource.name] = now, resource
+        fullness = resource.used / resource.limit
+        rate = (resource.used - before.used) / max(now - then, 0.1)
+        # At gigabytes a second, the last tenth goes between two looks.
+        is_racing = resource.name in MEMORY and fullness > _RECOVERED
+        is_racing &= resource.used + rate * _FORESIGHT_SECONDS > resource.limit
+        if self._is_short(resource, has_workers) or is_racing:
+            if resource.name not in self._warned_at:
+                self._warned_at[resource.name] = now
+                state = "may run out" if fullness < _RECOVERED else "is running out"
+                headline = f"the job {state} of {diagnosis.usage(resource)}."
+                self._say("\n  ".join([headline, *diagnosis.explain(resource, members())]))
+        elif (
+            fullness < _RECOVERED and now - self._warned_at.get(resource.name, now) > _QUIET_SECONDS
+        ):
+            del self._warned_at[resource.name]
+        self._note_cache(resource)
+
+    def shortages(self, has_workers: bool) -> list[Resource]:
+        return [each for _, each in self._latest.values() if self._is_short(each, has_workers)]
+
+    def note_progress(
+        self, now: float, last: float, has_workers: bool, members: Callable[[], list[Member]]
+    ) -> None:
+        """`last` is when any process last took a step or a batch."""
+        short = self.shortages(has_workers)
+        if not short or now - last < self._stall_seconds or self._stall_named == last:
+            return
+        self._stall_named = last
+        names = " and ".join(map(diagnosis.usage, short))
+        lines = [f"no step for {now - last:.0f} s, and the job is short of {names}."]
+        for resource in short:
+            lines += diagnosis.explain(resource, members())
+        self._say("\n  ".join(dict.fromkeys(lines)))
+
+    @staticmethod
+    def _is_short(resource: Resource, has_workers: bool) -> bool:
+        # A batch that is larger than all of it fails without ever filling it.
+        if resource.name == SHM and has_workers and resource.limit <= diagnosis.SMALL_SHM:
+            return True
+        threshold = _SHORT_MEMORY if resource.name in MEMORY else _SHORT_OTHER
+        return resource.used >= threshold * resource.limit
+
+    def _note_cache(self, resource: Resource) -> None:
+        grown = resource.cache - self._first.setdefault(resource.name, resource).cache
+        looks_full = resource.used + resource.cache >= _SHORT_MEMORY * resource.limit
+        is_roomy = resource.used < _RECOVERED * resource.limit
+        if looks_full and is_roomy and grown > resource.limit / 4 and not self._noted_cache:
+            self._noted_cache = True
+            self._say(diagnosis.page_cache_note(resource))

@@ -1,0 +1,1 @@
+"""One copy of a dataset for all the processes of a machine."""

@@ -1,0 +1,141 @@
+"""Pickled records in a sealed file without a name, which the kernel frees with its last user.
+
+It holds the records, then where each starts, then their count. It takes no room in /dev/shm.
+"""
+
+import array
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import pickle
+import secrets
+import weakref
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tessalloc import _core
+from tessalloc._core import TessallocError
+
+_WORD = 8
+_CHUNK = 1 << 20
+_MARGIN = 48 << 20  # left for the process to raise its exception in
+_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+
+
+class Pack:
+    """Takes the descriptor over."""
+
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor = descriptor
+        weakref.finalize(self, os.close, descriptor).atexit = False
+        os.set_inheritable(descriptor, False)
+        self.name = str(Path(f"/proc/self/fd/{descriptor}").readlink())
+        self.data = memoryview(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ))
+        count = self.data[-_WORD:].cast("Q")[0]
+        self.starts = self.data[-_WORD * (count + 1) : -_WORD].cast("Q")
+        _open.setdefault(self.name, self)
+
+    def release_pickles(self) -> None:
+        _kept_for_pickles.pop(self.name, None)
+
+    def __deepcopy__(self, _memo: object) -> "Pack":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from multiprocessing import context, reduction
+
+        if context.get_spawning_popen() is not None:  # the new process gets the descriptor
+            return _inherit, (reduction.DupFd(self.descriptor),)
+        _kept_for_pickles[self.name] = self
+        return _find, (self.name, os.getpid(), self.descriptor)
+
+
+_open: "weakref.WeakValueDictionary[str, Pack]" = weakref.WeakValueDictionary()
+# Nothing says when a pickle has been read for the last time.
+_kept_for_pickles: dict[str, Pack] = {}
+
+
+def _append(descriptor: int, data: memoryview) -> None:
+    """Not through a mapping, where a refusal would be a SIGBUS."""
+    while data:
+        # At a cgroup's limit, or the machine's, the kernel does not refuse: it kills.
+        limit = min(_core.host_limits(), key=lambda each: each.limit - each.used)
+        if limit.limit - limit.used < _MARGIN + min(limit.limit // 50, 1 << 30):
+            raise OSError(errno.ENOMEM, f"{limit.used >> 20} of {limit.limit >> 20} MiB are in use")
+        data = data[os.write(descriptor, data[:_CHUNK]) :]
+
+
+def _write(descriptor: int, records: Iterable[object]) -> None:
+    starts, pending, written = array.array("Q"), bytearray(), 0
+
+    def flush(data: "bytearray | array.array[int]") -> None:
+        try:
+            _append(descriptor, memoryview(data).cast("B"))
+        except OSError as error:
+            raise MemoryError(
+                f"no room for a SharedList after {len(starts):,} records, {written >> 20} MiB: "
+                f"{error.strerror}"
+            ) from None
+
+    for record in records:
+        try:
+            packed = pickle.dumps(record, pickle.HIGHEST_PROTOCOL)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise TypeError(f"record {len(starts)} cannot be pickled: {error}") from error
+        starts.append(written + len(pending))
+        pending += packed
+        if len(pending) >= _CHUNK:
+            flush(pending)
+            written, pending = written + len(pending), bytearray()
+    flush(pending + bytes(-(written + len(pending)) % _WORD))
+    starts.append(len(starts))
+    flush(starts)
+
+
+def pack(records: Iterable[object]) -> Pack:
+    name = f"tessalloc-{secrets.token_hex(12)}"
+    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    try:
+        os.fchmod(descriptor, 0o400)
+        _write(descriptor, records)
+        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return Pack(descriptor)
+
+
+def _open_if_named(link: Path, name: str) -> int | None:
+    with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
+        if str(link.readlink()) == name:
+            descriptor = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
+            # The number may have been reused meanwhile, and anyone can choose a name.
+            same = str(Path(f"/proc/self/fd/{descriptor}").readlink()) == name
+            if same and os.fstat(descriptor).st_uid == os.geteuid():
+                return descriptor
+            os.close(descriptor)
+    return None
+
+
+def _inherit(inherited: Any) -> Pack:
+    return Pack(inherited.detach())
+
+
+def _find(name: str, pid: int, number: int) -> Pack:
+    """In that process under that number, or else in any other of this user's."""
+    if here := _open.get(name):
+        return here
+    if (descriptor := _open_if_named(Path(f"/proc/{pid}/fd/{number}"), name)) is not None:
+        return Pack(descriptor)
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
+            for link in (process / "fd").iterdir():
+                if (descriptor := _open_if_named(link, name)) is not None:
+                    return Pack(descriptor)
+    raise TessallocError(
+        "this SharedList is gone: no process of this user on this machine holds it. Its pickle is "
+        "only a reference; to save the records or send them elsewhere, pickle list(shared)"
+    )
