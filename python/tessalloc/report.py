@@ -1,6 +1,7 @@
 """`tessalloc report`: a recorded job's memory on one page that needs no network."""
 
 import math
+from collections.abc import Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from plotly import graph_objects as go
 
 from tessalloc import _core, replay
+from tessalloc._sizes import format_size
 from tessalloc._survey import MOST_POINTS, Survey, survey
+from tessalloc.host import curves
 from tessalloc.recording import LARGEST_BLOCK, Recording
 
 GIB = 1 << 30
@@ -16,19 +19,15 @@ CARDS_GIB = (4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80, 94, 140, 180, 288)
 OUTSIDE_BYTES = 768 << 20  # allowed for the CUDA context and libraries
 _MOST_EPOCH_LINES = 60
 _COLOURS = {"live": "#1f6fb4", "reserved": "#8c8c8c", "spilled": "#d9731a", "capacity": "#c0392b"}
+_COLOURS |= {"main": "#1f6fb4", "workers": "#2e8b57", "slack": "#d9731a", "limit": "#c0392b"}
+_COLOURS |= {"page cache": "#8c8c8c", "shm": "#8e5ea2"}
+_PLOT_OPTIONS = {"full_html": False, "config": {"displayModeBar": False}}
 _STYLE = """
 body { font: 16px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 1.5em auto; color: #222 }
 h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin: 1.2em 0 .2em }
 #verdict { background: #f4f4f4; padding: .1em 1em; border-left: 4px solid #1f6fb4 }
 td, th { padding: .1em 1.5em .1em 0; text-align: right }
 """
-
-
-def _size(count: float) -> str:
-    for unit, size in (("GiB", GIB), ("MiB", 1 << 20), ("KiB", 1 << 10)):
-        if count >= size:
-            return f"{count / size:,.2f} {unit}"
-    return f"{count:.0f} bytes"
 
 
 def _smallest_capacity(recording: Recording) -> int:
@@ -45,8 +44,8 @@ def _describe_card(recording: Recording, ended_early: bool) -> str:
     card = next((size for size in CARDS_GIB if size * GIB >= needed + OUTSIDE_BYTES), None)
     return (
         f"The smallest card that would do: {f'{card} GiB' if card else 'none has this much'}. "
-        f"Tessalloc needs {_size(needed)} for a live peak of {_size(recording.peak_live_bytes)}, "
-        f"and {_size(OUTSIDE_BYTES)} is allowed for the CUDA context and libraries."
+        f"Tessalloc needs {format_size(needed)} for a live peak of {format_size(recording.peak_live_bytes)}, "
+        f"and {format_size(OUTSIDE_BYTES)} is allowed for the CUDA context and libraries."
         + " The run ended at its refusal, so the rest of it may need more."
         * ended_early
     )
@@ -55,7 +54,9 @@ def _describe_card(recording: Recording, ended_early: bool) -> str:
 def _describe_outcome(result: dict[str, Any], recorded_verdict: str | None) -> list[str]:
     """The first paragraph is the headline."""
     verdict = recorded_verdict or result["verdict"]
-    lines = [f"Verdict: {verdict}" if verdict else f"It fits in {_size(result['capacity_bytes'])}."]
+    lines = [
+        f"Verdict: {verdict}" if verdict else f"It fits in {format_size(result['capacity_bytes'])}."
+    ]
     if result["failure"] and result["verdict"] == verdict:
         lines += result["failure"]["message"].splitlines()[1:]
     elif verdict:  # such as other processes, which a replay does not have
@@ -86,7 +87,9 @@ def _figure(x_title: str, height: int) -> Any:
     return figure.update_layout(legend={"orientation": "h", "y": 1.2, "x": 1, "xanchor": "right"})
 
 
-def _add_line(figure: Any, name: str, xs: list[int], sizes: list[int], **line: object) -> None:
+def _add_line(
+    figure: Any, name: str, xs: Sequence[float], sizes: Sequence[float], **line: object
+) -> None:
     ys = [round(size / GIB, 4) for size in sizes]
     figure.add_scatter(x=xs, y=ys, name=name, mode="lines", line={"color": _COLOURS[name], **line})
 
@@ -132,7 +135,7 @@ def _worst_moment(recording: Recording, found: Survey) -> str:
         blocks, total = groups.get(size.bit_length(), (0, 0))
         groups[size.bit_length()] = (blocks + count, total + size * count)
     rows = "".join(
-        f"<tr><td>{blocks:,}<td>{_size(total / blocks)}<td>{_size(total)}"
+        f"<tr><td>{blocks:,}<td>{format_size(total / blocks)}<td>{format_size(total)}"
         f"<td>{total / recording.peak_live_bytes:.1%}"
         for blocks, total in sorted(groups.values(), key=lambda group: -group[1])
     )
@@ -140,13 +143,29 @@ def _worst_moment(recording: Recording, found: Survey) -> str:
         recording.marks_before(found.worst_event, mark) + 1 for mark in ("epoch", "step")
     )
     return (
-        f"<p>{_size(recording.peak_live_bytes)} in epoch {epoch}, step {step}, "
+        f"<p>{format_size(recording.peak_live_bytes)} in epoch {epoch}, step {step}, "
         "by powers of two.</p>"
         f"<table id=worst><tr><th>blocks<th>mean size<th>in all<th>share{rows}</table>"
     )
 
 
-def _page(name: str, recording: Recording, capacity_text: str | None) -> str:
+def _host_section(host: curves.Curves, is_first_plot: bool) -> str:
+    samples = host.samples[:: 1 + len(host.samples) // MOST_POINTS]
+    figure, xs = _figure("seconds", 300), [sample["seconds"] for sample in samples]
+    highest = max((each["main"] + each["workers"] for each in samples), default=0)
+    for key in curves.SIZES:
+        _add_line(figure, key.replace("_", " "), xs, [sample[key] for sample in samples])
+        if figure.data[-1].y and max(figure.data[-1].y) * GIB > 4 * highest:
+            figure.data[-1].visible = "legendonly"  # it would flatten the job's own curves
+    warnings = "".join(f"<p>Watchdog: {escape(text)}</p>" for text in host.warnings)
+    return (
+        "<h2>The host's memory</h2><small>Main is every process but the workers, and slack is the "
+        "part of both that malloc holds unused. Click a name to show or hide it.</small>"
+        f"{figure.to_html(include_plotlyjs=is_first_plot, div_id='host', **_PLOT_OPTIONS)}{warnings}"
+    )
+
+
+def _device_sections(recording: Recording, capacity_text: str | None) -> str:
     observed = None if capacity_text else recording.observed
     capacity = replay.parse_capacity(capacity_text, recording.peak_live_bytes)
     capacity = max(1, observed.capacity_bytes) if observed else capacity
@@ -158,7 +177,7 @@ def _page(name: str, recording: Recording, capacity_text: str | None) -> str:
     found = survey(recording)
     if spilled:
         result["warnings"] = [text for text in result["warnings"] if "spill to host" not in text]
-        result["warnings"].append(f"up to {_size(spilled)} was spilled to host memory.")
+        result["warnings"].append(f"up to {format_size(spilled)} was spilled to host memory.")
     if observed:
         levels = _recorded_levels(recording, found.interval)
 
@@ -169,22 +188,26 @@ def _page(name: str, recording: Recording, capacity_text: str | None) -> str:
     )
     paragraphs = "".join(f"<p>{escape(line)}</p>" for line in details)
     source = "as recorded" if observed else "from a replay on a model of the driver"
-    options = {"full_html": False, "config": {"displayModeBar": False}}
     memory = _memory_figure(found, levels, capacity if observed or capacity_text else None)
     steps = "<p>This recording has no steps.</p>"
     if found.step_peaks:
-        steps = _steps_figure(found).to_html(include_plotlyjs=False, div_id="steps", **options)
-    return f"""<!DOCTYPE html>
-<html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">
-<title>Tessalloc: {escape(name)}</title><style>{_STYLE}</style>
-<h1>{escape(name)}</h1>
-<div id=verdict><h2>{escape(headline)}</h2>{paragraphs}</div>
+        steps = _steps_figure(found).to_html(
+            include_plotlyjs=False, div_id="steps", **_PLOT_OPTIONS
+        )
+    return f"""<div id=verdict><h2>{escape(headline)}</h2>{paragraphs}</div>
 <h2>Memory over time</h2><small>Reserved and spilled bytes are {source}.</small>
-{memory.to_html(include_plotlyjs=True, div_id="memory", **options)}
+{memory.to_html(include_plotlyjs=True, div_id="memory", **_PLOT_OPTIONS)}
 <h2>The peak of each step</h2>{steps}
 <h2>What was live at the worst moment</h2>{_worst_moment(recording, found)}
-</html>
 """
+
+
+def _sections(trace: Path, capacity: str | None, device: int | None) -> str:
+    if only_host := curves.in_place_of(trace):
+        return _host_section(only_host, is_first_plot=True)
+    recording = replay.load(trace, device)
+    host = recording.observed and curves.beside(trace, recording.observed.run)
+    return _device_sections(recording, capacity) + (_host_section(host, False) if host else "")
 
 
 def write(
@@ -192,7 +215,12 @@ def write(
 ) -> None:
     if output.exists() and trace.exists() and output.samefile(trace):
         raise ValueError(f"{output}: the page would replace its own trace")
-    page = _page(trace.name, replay.load(trace, device), capacity)
+    page = f"""<!DOCTYPE html>
+<html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">
+<title>Tessalloc: {escape(trace.name)}</title><style>{_STYLE}</style>
+<h1>{escape(trace.name)}</h1>
+{_sections(trace, capacity, device)}</html>
+"""
     try:
         output.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:

@@ -9,6 +9,7 @@
 namespace tessalloc {
 namespace {
 
+using testing::_;
 using testing::AllOf;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
@@ -41,9 +42,10 @@ TEST(Settings, SpellingsAgree) {
                            " Page_Size : 8 mb , SLACK: 2.5 % ,, segments:Plain,",
                            "\"page-size=8M;slack=2.5%\r\nsegments='plain'\"",
                            "slack:2.5%,page_size:8M,segments:plain,slack:2.5%"}) {
-    EXPECT_THAT(parsed(text), testing::FieldsAre(8 * kMiB, 0.025, true, std::nullopt, 0)) << text;
+    EXPECT_THAT(parsed(text), testing::FieldsAre(8 * kMiB, 0.025, true, std::nullopt, 0, _))
+        << text;
   }
-  EXPECT_THAT(parsed(" "), testing::FieldsAre(0, 0.04, false, std::nullopt, 0));
+  EXPECT_THAT(parsed(" "), testing::FieldsAre(0, 0.04, false, std::nullopt, 0, _));
   EXPECT_EQ(parsed("Headroom = 1.5 G").headroom, 1536 * kMiB);
   EXPECT_EQ(parsed("headroom:0").headroom, 0U);
   EXPECT_EQ(parsed("headroom:Auto").headroom, std::nullopt);
@@ -51,11 +53,22 @@ TEST(Settings, SpellingsAgree) {
   EXPECT_EQ(parsed("spill:Off").spill, 0U);
 }
 
+TEST(Settings, SwitchesAreReadAsPeopleTypeThem) {
+  EXPECT_THAT(parsed("").switches, testing::FieldsAre(1, 1, 1, 1, 60, 0));
+  for (const char* text :
+       {"device:off,jemalloc:off,pinned:off,watchdog:off,stall:90s,host_limit:2GiB",
+        "Device=False; JEMALLOC: 0; pinned: No; watchdog:OFF; stall: 1.5 Min; "
+        "host-limit: 2 g"}) {
+    EXPECT_THAT(parsed(text).switches, testing::FieldsAre(0, 0, 0, 0, 90, 2 * kGiB)) << text;
+  }
+}
+
 TEST(Settings, ErrorsNameTheSourceAndTheItem) {
   for (const char* item :
-       {"colour:red", "page_size:lots", "page_size:3MiB", "page_size:0", "page_size:16",
-        "page_size:2GiB", "slack:0.5", "slack:-1%", "slack:5000%", "segments:yes", "headroom:5%",
-        "spill:4", "slack", "slack:", "slack:3%"}) {
+       {"colour:red",     "page_size:lots", "page_size:3MiB", "page_size:0", "page_size:16",
+        "page_size:2GiB", "slack:0.5",      "slack:-1%",      "slack:5000%", "segments:yes",
+        "headroom:5%",    "spill:4",        "pinned:2",       "stall:0",     "stall:5 days",
+        "stall:1 s 2",    "host_limit:64",  "slack",          "slack:",      "slack:3%"}) {
     EXPECT_THAT([&] { parsed(std::string("slack:2%,") + item); },
                 ThrowsMessage<Error>(AllOf(HasSubstr("TESSALLOC_CONF"), HasSubstr(item))));
   }
@@ -65,7 +78,7 @@ TEST(Settings, ErrorsNameTheSourceAndTheItem) {
 TEST(Settings, ArgumentsOverrideTheEnvironmentKeyByKey) {
   setenv("TESSALLOC_CONF", "slack:1%,page_size:4MiB", 1);  // NOLINT(concurrency-mt-unsafe)
   EXPECT_THAT(Settings::load("page_size:auto"),
-              testing::FieldsAre(0, 0.01, false, std::nullopt, 0));
+              testing::FieldsAre(0, 0.01, false, std::nullopt, 0, _));
   unsetenv("TESSALLOC_CONF");  // NOLINT(concurrency-mt-unsafe)
 }
 

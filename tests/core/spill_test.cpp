@@ -140,6 +140,9 @@ TEST(HostMemory, TheTightestLimitCountsLessAMargin) {
   write("/sys/fs/cgroup/job/memory.stat",
         "active_file 5\ninactive_file " + std::to_string(2 * kGiB));
   EXPECT_EQ(host_memory_to_spare(root), 3 * kGiB);
+  EXPECT_THAT(host_memory(root).machine,
+              testing::FieldsAre(100 * kGiB, 50 * kGiB, 50 * kGiB - kKiB));
+  EXPECT_THAT(host_memory(root).cgroup, testing::FieldsAre(10 * kGiB, 6 * kGiB - 5, 2 * kGiB + 5));
 
   write("/proc/self/cgroup", "5:cpu:/memory\n4:memory:/docker/1");
   write("/sys/fs/cgroup/memory/memory.limit_in_bytes", 10 * kGiB);

@@ -51,14 +51,15 @@ def test_the_wheel_trains(wheel, script, tmp_path):
     job = script("""
         import torch, tessalloc
         torch.nn.Linear(8, 8).cuda()(torch.empty(8, device="cuda")).sum().backward()
-        print(tessalloc.__file__, torch.cuda.get_allocator_backend())
+        on_jemalloc = tessalloc.host_stats()["jemalloc_bytes"] > 0
+        print(tessalloc.__file__, torch.cuda.get_allocator_backend(), on_jemalloc)
     """)
     variables = simgpu.environment() | {
         "PYTHONPATH": str(site),
         "TESSALLOC_CACHE_DIR": str(tmp_path),
     }
     result = run(sys.executable, "-m", "tessalloc", "run", job, env=variables, cwd=tmp_path)
-    assert succeeded(result) == f"{site}/tessalloc/__init__.py tessalloc\n"
+    assert succeeded(result) == f"{site}/tessalloc/__init__.py tessalloc True\n"
 
 
 def test_a_c_program_finds_the_package(command, script, tmp_path):
@@ -105,6 +106,6 @@ def test_the_real_gpu_command_gets_through_a_rehearsal(tmp_path):
         timeout=1800,
     )
     output = succeeded(result)
-    assert (output.count("PASS"), output.count("not judged")) == (8, 5)
+    assert (output.count("PASS"), output.count("not judged")) == (9, 5)
     assert "set access, busy" in output
     assert "| graphs" in output

@@ -52,7 +52,7 @@ def test_a_job_that_died_is_drawn_in_a_browser(script, tmp_path):
     succeeded(cli("report", trace, "-o", page))
     dom = rendered(page, tmp_path)
     legend = re.findall(r'class="legendtext"[^>]*>(\w+)<', dom)
-    assert sorted(legend) == ["capacity", "live", "reserved", "spilled"]
+    assert legend[:6] == ["live", "reserved", "spilled", "capacity", "main", "workers"]
     assert dom.count('class="point"') == 55
     for text in (
         "Verdict: growth",

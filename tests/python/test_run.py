@@ -5,6 +5,7 @@ import sys
 
 import pytest
 
+import simgpu
 from conftest import cli, succeeded
 
 
@@ -52,11 +53,17 @@ def test_the_users_path_and_sitecustomize_still_work(script, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("cuda", "status", "message"), [("'13.0'", 1, "not 2.99.0"), ("None", 0, "no CUDA")]
+    ("cuda", "has_gpu", "status", "message"),
+    [
+        ("'13.0'", True, 1, "device:off"),
+        ("'13.0'", False, 0, "not 2.99.0"),
+        ("None", True, 0, "no CUDA"),
+    ],
 )
-def test_a_torch_that_cannot_be_served_is_never_silent(script, cuda, status, message):
+def test_a_torch_that_cannot_be_served_is_never_silent(script, cuda, has_gpu, status, message):
+    machine = simgpu.environment() if has_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     script(f"__version__ = '2.99.0'\nclass version: cuda = {cuda}", "torch.py")
-    result = cli("run", script("try: import torch\nexcept Exception: pass"))
+    result = cli("run", script("try: import torch\nexcept Exception: pass"), env=machine)
     assert result.returncode == status
     assert message in result.stderr
 
@@ -75,6 +82,8 @@ def test_a_child_in_another_environment_is_covered(script):
         (["-I", "job.py"], "", "-I"),
         ([], "", "SCRIPT"),
         (["echo"], "colour:red", "colour"),
+        (["echo"], "jemalloc:maybe", "neither on nor off"),
+        (["echo"], "stall:soon", "soon"),
         (["echo"], "page_size:12 gigs", "12 gigs"),
     ],
 )

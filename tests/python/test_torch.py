@@ -65,7 +65,8 @@ def test_each_obstacle_to_the_shim_names_its_cure(python_on_gpu, tmp_path):
             patch.setattr(torch, "__version__", "2.1.0")
             refused("not 2.1.0.*pip install")
             patch.setattr(torch.version, "cuda", None)
-            refused("not a CUDA build")
+            with pytest.raises(tessalloc.TessallocError, match="not a CUDA build"):
+                tessalloc.torch.allocator()
 
         tessalloc._shim.build()
         torch.version.git_version = "another build of the same version"

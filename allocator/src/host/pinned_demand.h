@@ -47,7 +47,7 @@ class PinnedDemand {
 
  private:
   static constexpr size_t kTurnovers = 4;
-  static constexpr size_t kHeadroomPercent = 22;
+  static constexpr size_t kHeadroomPercent = 24;
 
   struct Epoch {
     size_t peak = 0;

@@ -1,6 +1,7 @@
 """The watchdog's record of the host's memory, as JSON lines. docs/replay.md has the format."""
 
 import contextlib
+import glob
 import json
 import os
 from dataclasses import dataclass, field
@@ -66,3 +67,15 @@ def beside(trace: Path, run: int) -> Curves | None:
             if f'"run": {run}}}'.encode() in file.readline(200):
                 return read(path)
     return None
+
+
+def in_place_of(trace: Path) -> Curves | None:
+    """The record itself, or all that a job without a GPU has left of that trace."""
+    with contextlib.suppress(OSError):
+        if trace.is_file():
+            with trace.open("rb") as file:
+                return read(trace) if b'{"tessalloc_host"' in file.read(64) else None
+    # The ranks of a job with GPUs write under other names, and their traces say more.
+    has_ranks = any(trace.parent.glob(f"{glob.escape(trace.stem)}.rank*{trace.suffix}"))
+    record = Path(f"{trace}{SUFFIX}")
+    return read(record) if record.exists() and not (trace.exists() or has_ranks) else None

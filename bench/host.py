@@ -1,0 +1,90 @@
+"""Measures the host workloads under each malloc, in turns, and prints medians and their spread."""
+
+import argparse
+import ctypes.util
+import json
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+import peers
+from peers import DEFAULT, TESSALLOC, print_table
+
+HERE = Path(__file__).parent
+GLIBC = "glibc"
+LIBRARIES = {"jemalloc": "jemalloc", "tcmalloc": "tcmalloc_minimal", "mimalloc": "mimalloc"}
+# The figure of memory that each workload is about.
+WORKLOADS = {
+    "evaluate": "peak",
+    "threads": "end",
+    "augment": "end",
+    "metadata": "peak",
+    "metadata_spawn": "peak",
+}
+Runs = dict[str, list[dict[str, float]]]
+
+
+def run(workload: str, peer: str) -> Any:
+    arguments = [HERE / "host_workloads.py", workload]
+    if peer == TESSALLOC:
+        return peers.report(TESSALLOC, [*arguments, "--shared"], {})
+    preload = ctypes.util.find_library(LIBRARIES[peer]) if peer in LIBRARIES else ""
+    if preload is None:
+        sys.exit(f"{peer} is not installed")
+    return peers.report(DEFAULT, arguments, {"LD_PRELOAD": preload})
+
+
+def measure(workload: str, repeats: int) -> Runs:
+    runs: Runs = {peer: [] for peer in (GLIBC, *LIBRARIES, TESSALLOC)}
+    for repeat in range(repeats):
+        print(f"{workload}, round {repeat + 1} of {repeats}", file=sys.stderr, flush=True)
+        for peer, done in runs.items():
+            done.append(run(workload, peer))
+    return runs
+
+
+def row(workload: str, runs: Runs, figure: str) -> list[str]:
+    values = {peer: [each[figure] for each in done] for peer, done in runs.items()}
+    digits, unit = (1, "time, s") if figure == "seconds" else (0, f"{figure}, MiB")
+    cells = [
+        f"{statistics.median(each):.{digits}f} ({min(each):.{digits}f}-{max(each):.{digits}f})"
+        for each in values.values()
+    ]
+    ratio = statistics.median(values[TESSALLOC]) / statistics.median(values[GLIBC])
+    return [workload, unit, *cells, f"{ratio:.2f}"]
+
+
+def measure_ranks() -> dict[str, float]:
+    """What the records add to a job of 4 ranks with 3 workers each, in MiB."""
+    torchrun = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
+    job = (*torchrun, "--nproc-per-node=4", HERE / "ranks.py")
+    bare, shared = (peers.report(TESSALLOC, (*job, kind), {}) for kind in ("none", "shared"))
+    return {"cost": shared["mib"] - bare["mib"], "packed": shared["packed"]}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--json", action="store_true")
+    options = parser.parse_args()
+    results = {name: measure(name, options.repeats) for name in options.workloads}
+    ranks = measure_ranks()
+    if options.json:
+        print(json.dumps(results | {"ranks": ranks}))
+        return
+    rows = [
+        row(name, runs, figure)
+        for name, runs in results.items()
+        for figure in (WORKLOADS[name], "seconds")
+    ]
+    print_table(["workload", "figure", GLIBC, *LIBRARIES, TESSALLOC, "over glibc"], rows)
+    print(
+        f"4 ranks x 3 spawned workers: the records cost {ranks['cost']} MiB, "
+        f"{ranks['cost'] / ranks['packed']:.2f} packed copies"
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,220 @@
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstring>
+#include <deque>
+#include <random>
+#include <thread>
+
+#include "fixture.h"
+#include "tessalloc/host.h"
+#include "tessalloc/pools.h"
+#include "tessalloc/training.h"
+
+namespace tessalloc {
+namespace {
+
+class Pinned : public AllocatorTest {
+ protected:
+  void SetUp() override { start(); }
+
+  char* pin(size_t bytes) const {
+    void* block = nullptr;
+    EXPECT_EQ(tessalloc_pinned_allocate(allocator, bytes, 0, &block), TESSALLOC_OK)
+        << tessalloc_last_error();
+    return static_cast<char*>(block);
+  }
+  void unpin(void* block) const {
+    EXPECT_EQ(tessalloc_pinned_free(allocator, block), TESSALLOC_OK);
+  }
+
+  // Gives the stream work that stands for a copy.
+  void use_on(tessalloc_stream stream, void* inside) {
+    drop(make(512, stream));
+    int found = 0;
+    EXPECT_EQ(tessalloc_pinned_record_stream(allocator, inside, stream, &found), TESSALLOC_OK);
+    EXPECT_EQ(found, 1);
+  }
+
+  tessalloc_pinned_stats figures() const {
+    tessalloc_pinned_stats out;
+    EXPECT_EQ(tessalloc_pinned_get_stats(allocator, &out, sizeof out), TESSALLOC_OK);
+    return out;
+  }
+  size_t held() const { return static_cast<size_t>(figures().held_bytes[TESSALLOC_ALL].current); }
+  size_t active() const {
+    return static_cast<size_t>(figures().active_bytes[TESSALLOC_ALL].current);
+  }
+  static size_t driver_calls() {
+    return simgpu_calls("cuMemHostAlloc") + simgpu_calls("cuMemFreeHost");
+  }
+
+  // A loader's pass with four batches under way. The last may outlive it, as a loop variable does.
+  void run_epoch(const std::vector<size_t>& sizes, size_t survivors) {
+    for (const size_t size : sizes) {
+      if (batches.size() == 4) drop_oldest();
+      batches.push_back(pin(size));
+    }
+    while (batches.size() > survivors) drop_oldest();
+  }
+  void drop_oldest() {
+    unpin(batches.front());
+    batches.pop_front();
+  }
+
+  std::deque<char*> batches;
+};
+
+std::vector<size_t> varied_sizes(std::mt19937& random) {
+  std::vector<size_t> sizes(200);
+  for (size_t& size : sizes) size = kMiB + random() % (7 * kMiB);
+  return sizes;
+}
+
+TEST_F(Pinned, WastesLessThanAPageFromOneMebibyte) {
+  for (const size_t bytes : {kMiB, kMiB + 1, 8 * kMiB + 1, 129 * kMiB}) {
+    char* block = pin(bytes);
+    EXPECT_EQ(reinterpret_cast<Address>(block) % 4096, 0U);
+    EXPECT_EQ(held(), round_up(bytes, 4096));
+    unpin(block);
+  }
+}
+
+TEST_F(Pinned, ABlockWaitsForEveryStreamThatUsedIt) {
+  simgpu_hold_work(1);
+  const tessalloc_stream first = new_stream();
+  const tessalloc_stream second = new_stream();
+  char* block = pin(2 * kMiB);
+  use_on(first, block + 2 * kMiB - 1);
+  use_on(second, block);
+  unpin(block);
+  finish(first);
+  EXPECT_NE(pin(2 * kMiB), block);
+  tessalloc_pinned_empty_cache(allocator);
+  EXPECT_EQ(held(), 4 * kMiB);
+  finish(second);
+  EXPECT_EQ(pin(2 * kMiB), block);
+}
+
+TEST_F(Pinned, ABlockWhoseEventFailsWaitsForTheDevice) {
+  simgpu_hold_work(1);
+  char* block = pin(kMiB);
+  use_on(new_stream(), block);
+  simgpu_fail("cuEventRecord", 0, 1, CUDA_ERROR_UNKNOWN);
+  unpin(block);
+  EXPECT_EQ(active(), kMiB);
+  tessalloc_pinned_empty_cache(allocator);
+  EXPECT_EQ(held(), 0U);
+}
+
+TEST_F(Pinned, WhatAGraphCopiesIsNeverReusedAndNothingIsUnpinnedInACapture) {
+  const tessalloc_stream stream = new_stream();
+  const tessalloc_pool pool = {1, 0};
+  char* copied = pin(kMiB);
+  unpin(pin(2 * kMiB));
+  ASSERT_EQ(tessalloc_pool_retain(allocator, 0, pool, nullptr), TESSALLOC_OK);
+  ASSERT_EQ(tessalloc_pool_open(allocator, pool, stream), TESSALLOC_OK);
+  CUgraph graph = nullptr;
+  in_context(0, [&] { cuStreamBeginCapture(handle_of(stream), CU_STREAM_CAPTURE_MODE_GLOBAL); });
+  tessalloc_pinned_record_stream(allocator, copied, stream, nullptr);
+  unpin(copied);
+  unpin(pin(4 * kMiB));
+  EXPECT_EQ(held(), 7 * kMiB);
+  in_context(0, [&] { EXPECT_EQ(cuStreamEndCapture(handle_of(stream), &graph), CUDA_SUCCESS); });
+  cuGraphDestroy(graph);
+  ASSERT_EQ(tessalloc_pool_close(allocator, 0, pool), TESSALLOC_OK);
+  tessalloc_pinned_empty_cache(allocator);
+  EXPECT_EQ(held(), kMiB);
+}
+
+TEST_F(Pinned, VariedBatchesSettleWithinAQuarterOverTheirPeak) {
+  size_t quiet_epochs = 0;
+  for (unsigned seed = 1; seed <= 10; ++seed) {
+    start();
+    batches.clear();
+    std::mt19937 random(seed);
+    std::vector<size_t> sizes = varied_sizes(random);
+    for (int epoch = 0; epoch < 6; ++epoch) {
+      std::shuffle(sizes.begin(), sizes.end(), random);
+      const size_t before = driver_calls();
+      run_epoch(sizes, 0);
+      quiet_epochs += epoch > 0 && driver_calls() == before;
+      tessalloc_end_epoch(allocator);
+    }
+    EXPECT_LE(held(), figures().active_bytes[TESSALLOC_ALL].peak * 5 / 4) << seed;
+  }
+  EXPECT_GE(quiet_epochs, 45U);
+}
+
+TEST_F(Pinned, AOneOffPeakIsGivenBackThoughABatchOutlivesEachEpoch) {
+  unpin(pin(200 * kMiB));
+  for (int epoch = 0; epoch < 4; ++epoch) {
+    run_epoch(std::vector<size_t>(50, 2 * kMiB), 1);
+    tessalloc_end_epoch(allocator);
+  }
+  EXPECT_LE(held(), 10 * kMiB);
+}
+
+TEST_F(Pinned, ARefusalSaysWhatIsHeldAndLosesNothing) {
+  char* kept = pin(kMiB);
+  simgpu_fail("cuMemHostAlloc", 0, 2, CUDA_ERROR_OUT_OF_MEMORY);
+  void* block = nullptr;
+  EXPECT_EQ(tessalloc_pinned_allocate(allocator, 3 * kMiB, 0, &block), TESSALLOC_OUT_OF_MEMORY);
+  EXPECT_THAT(tessalloc_last_error(), testing::HasSubstr("refused 3.00 MiB, with 1.00 MiB pinned"));
+  EXPECT_EQ(tessalloc_pinned_allocate(allocator, SIZE_MAX, 0, &block), TESSALLOC_OUT_OF_MEMORY);
+  EXPECT_EQ(tessalloc_pinned_free(allocator, kept + 1), TESSALLOC_INVALID_ARGUMENT);
+  unpin(kept);
+  EXPECT_EQ(tessalloc_pinned_free(allocator, kept), TESSALLOC_INVALID_ARGUMENT);
+  EXPECT_NE(pin(3 * kMiB), nullptr);
+}
+
+TEST_F(Pinned, AForkMayFreeButNotPin) {
+  char* block = pin(kMiB);
+  const pid_t child = fork();
+  if (child == 0) {
+    void* fresh = nullptr;
+    _exit(tessalloc_pinned_free(allocator, block) != TESSALLOC_OK ||
+          tessalloc_pinned_allocate(allocator, 1, 0, &fresh) != TESSALLOC_UNSUPPORTED);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+}
+
+TEST_F(Pinned, ThreadsKeepTheirBytesWhileTheDriverFails) {
+  unpin(pin(1));
+  simgpu_fail_randomly(1, 0.02);
+  const auto work = [&](unsigned seed) {
+    std::mt19937 random(seed);
+    std::vector<std::pair<char*, size_t>> live;
+    const auto mark = static_cast<char>(seed);
+    for (int turn = 0; turn < 3000 || !live.empty(); ++turn) {
+      if (turn % 400 == 0) tessalloc_end_epoch(allocator);
+      void* block = nullptr;
+      const size_t size = 1 + random() % (size_t{1} << random() % 23);
+      if (turn < 3000 && live.size() < 1 + random() % 12) {
+        if (tessalloc_pinned_allocate(allocator, size, 0, &block) != TESSALLOC_OK) continue;
+        live.emplace_back(static_cast<char*>(block), size);
+        for (size_t at = 0; at < size; at += size < kMiB ? 512 : 4096) live.back().first[at] = mark;
+      } else if (!live.empty()) {
+        std::swap(live[random() % live.size()], live.back());
+        const auto [begin, bytes] = live.back();
+        for (size_t at = 0; at < bytes; at += bytes < kMiB ? 512 : 4096) ASSERT_EQ(begin[at], mark);
+        tessalloc_pinned_record_stream(allocator, begin, kDefaultStream, nullptr);
+        unpin(begin);
+        live.pop_back();
+      }
+    }
+  };
+  std::thread other(work, 1);
+  work(2);
+  other.join();
+  EXPECT_GT(simgpu_injected_failures(), 20U);
+  simgpu_stop_failing();
+  tessalloc_pinned_empty_cache(allocator);
+  EXPECT_EQ(held(), 0U);
+}
+
+}  // namespace
+}  // namespace tessalloc

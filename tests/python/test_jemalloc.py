@@ -1,0 +1,144 @@
+"""The two jemallocs, with no GPU."""
+
+import ctypes.util
+import shlex
+import sys
+
+import pytest
+
+from conftest import cli, run, succeeded
+
+PROVIDER = "from tessalloc.host import malloc; print(malloc.provider())"
+OURS = "libtessalloc_jemalloc.so"
+HELPERS = """
+    import ctypes, os, time
+
+    def resident_mib(pid="self"):
+        status = open(f"/proc/{pid}/status").read()
+        return int(status.partition("RssAnon:")[2].split()[0]) >> 10
+
+    def litter():
+        '''Frees 200 MiB in gaps that no malloc gives back at once.'''
+        blocks = [(b"x" * 100_000, b"y" * (20_000 + index)) for index in range(2000)]
+        return [small for _, small in blocks]
+
+    def option(name, kind):
+        value = kind()
+        size = ctypes.c_size_t(ctypes.sizeof(value))
+        ctypes.CDLL(None).mallctl(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
+        return value.value
+"""
+NO_DECAY = {"MALLOC_CONF": "dirty_decay_ms:-1"}
+
+
+def test_run_and_env_preload_it_unless_told_not_to(script):
+    job = script(PROVIDER)
+    python = shlex.quote(sys.executable)
+    by_env = f'eval "$({python} -m tessalloc env)"; {python} {job}; printf %s "$PYTHONPATH"'
+    awkward = "/a b/$(exit 1)/it's"
+    provider, path = succeeded(run("sh", "-c", by_env, env={"PYTHONPATH": awkward})).splitlines()
+    assert provider == OURS and path.endswith(f"_startup:{awkward}")
+    assert succeeded(cli("run", job)).strip() == OURS
+    off = ("env", "TESSALLOC_CONF=jemalloc:off", sys.executable, "-m", "tessalloc", "run", job)
+    assert succeeded(cli("run", *off)).strip() == "libc.so.6"
+
+
+def test_the_users_preload_and_tuning_win(script):
+    theirs = ctypes.util.find_library("jemalloc")
+    assert succeeded(cli("run", script(PROVIDER), env={"LD_PRELOAD": theirs})).strip() == theirs
+    job = script(f"""{HELPERS}
+    print(os.environ["LD_PRELOAD"].split(":")[-2:], option(b"background_thread", ctypes.c_bool))
+    print(option(b"opt.narenas", ctypes.c_uint), option(b"opt.dirty_decay_ms", ctypes.c_ssize_t))
+    """)
+    variables = {
+        "LD_PRELOAD": "libm.so.6 libz.so.1",
+        "MALLOC_CONF": "narenas:3,background_thread:false",
+    }
+    assert succeeded(cli("run", job, env=variables)) == "['libm.so.6', 'libz.so.1'] False\n3 1000\n"
+
+
+def test_the_first_arena_keeps_an_images_buffers(script):
+    job = script(
+        f"{HELPERS}\n    print(option(b'arena.0.oversize_threshold', ctypes.c_size_t) >> 20)"
+    )
+    assert succeeded(cli("run", job)) == "64\n"
+
+
+def test_other_programs_get_no_thread():
+    assert "Threads:\t1\n" in succeeded(cli("run", "cat", "/proc/self/status"))
+
+
+def test_an_idle_fork_gives_its_pages_back(script):
+    job = script(f"""{HELPERS}
+    ready, done = os.pipe()
+    if not (child := os.fork()):
+        kept = litter()
+        os.write(done, b"!")
+        time.sleep(60)
+    os.read(ready, 1)
+    deadline = time.monotonic() + 30
+    while resident_mib(child) > 100 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    print(resident_mib(child))
+    os.kill(child, 9)
+    """)
+    assert int(succeeded(cli("run", job))) <= 100
+
+
+def test_the_end_of_an_epoch_purges_the_process_and_its_workers(script):
+    job = script(f"""{HELPERS}
+    import torch
+
+    class Littering(list):
+        def __getitem__(self, index):
+            self.kept = litter()
+            return resident_mib()
+
+    loader = torch.utils.data.DataLoader(Littering([0, 0]), num_workers=1, persistent_workers=True)
+    optimizer = torch.optim.SGD([torch.nn.Parameter(torch.empty(1))], 0.1)
+    for in_worker in loader:
+        optimizer.step()
+    kept, worker = litter(), loader._iterator._workers[0].pid
+    deadline = time.monotonic() + 30
+    while resident_mib(worker) > in_worker - 150 and time.monotonic() < deadline:
+        time.sleep(0.1)
+    by_worker, before = int(in_worker) - resident_mib(worker), resident_mib()
+    print(len(list(loader)), by_worker, before - resident_mib())
+    """)
+    batches, by_worker, by_main = map(int, succeeded(cli("run", job, env=NO_DECAY)).split())
+    assert batches == 2 and by_worker >= 150 and by_main >= 150
+
+
+@pytest.mark.each_torch
+def test_install_alone_serves_cpu_tensors(script):
+    job = script("""
+        import pytest, torch, tessalloc
+        served = lambda: tessalloc.host_stats()["jemalloc_bytes"] >> 20
+        earlier, convolve = torch.ones(1 << 20), torch.nn.Conv2d(3, 8, 3)
+        image = torch.rand(4, 3, 64, 64)
+        expected, by_onednn = convolve(image), image.to_mkldnn()
+        tessalloc.install(device="off")
+        later = torch.ones(32 << 20, dtype=torch.uint8)
+        assert 32 <= served() <= 34 and later.data_ptr() % 64 == 0
+        assert torch.equal(convolve(image), expected) and torch.empty(0).numel() == 0
+        assert earlier.resize_(1 << 21)[: 1 << 20].all()
+        with torch.profiler.profile(profile_memory=True) as profile:
+            torch.empty(12345, dtype=torch.uint8)
+        assert 12345 in [event.cpu_memory_usage for event in profile.events()]
+        with pytest.raises(RuntimeError, match="DefaultCPUAllocator: can't allocate memory"):
+            torch.empty(1 << 60, dtype=torch.uint8)
+        del later, earlier, by_onednn
+        assert served() < 4
+        loader = torch.utils.data.DataLoader(torch.arange(40.0), 8, num_workers=2)
+        assert sum(batch.sum() for batch in loader) == 780
+    """)
+    succeeded(run(sys.executable, job))
+
+
+def test_install_can_leave_cpu_tensors_alone(script):
+    job = script("""
+        import torch, tessalloc
+        tessalloc.install(device=False, jemalloc=False)
+        print(torch.ones(1 << 20).numel(), tessalloc.host_stats()["jemalloc_bytes"])
+    """)
+    assert succeeded(run(sys.executable, job)) == "1048576 0\n"
