@@ -6,6 +6,7 @@ NEWEST_TORCH=2.14.1
 TORCHES_BETWEEN=(2.11.0 2.12.1 2.13.0)
 OLDEST_TORCH=2.10.0
 ORIGINAL_PATH=$PATH
+unset PYTHONDONTWRITEBYTECODE  # or each of hundreds of processes compiles torch anew
 
 # Installs those Debian packages that are missing. Elsewhere they are left to the user.
 need_packages() {

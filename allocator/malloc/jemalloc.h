@@ -20,7 +20,7 @@ namespace tessalloc::jemalloc {
 template <class T>
 T read(const char* name) {
   T value{};
-  size_t size = sizeof value;
+  size_t size = sizeof(T);  // NOLINT(bugprone-sizeof-expression): some values are pointers
   TESSALLOC_MALLCTL(name, &value, &size, nullptr, 0);
   return value;
 }

@@ -44,7 +44,8 @@ def _describe_card(recording: Recording, ended_early: bool) -> str:
     card = next((size for size in CARDS_GIB if size * GIB >= needed + OUTSIDE_BYTES), None)
     return (
         f"The smallest card that would do: {f'{card} GiB' if card else 'none has this much'}. "
-        f"Tessalloc needs {format_size(needed)} for a live peak of {format_size(recording.peak_live_bytes)}, "
+        f"Tessalloc needs {format_size(needed)} for a live peak of "
+        f"{format_size(recording.peak_live_bytes)}, "
         f"and {format_size(OUTSIDE_BYTES)} is allowed for the CUDA context and libraries."
         + " The run ended at its refusal, so the rest of it may need more."
         * ended_early
@@ -161,7 +162,8 @@ def _host_section(host: curves.Curves, is_first_plot: bool) -> str:
     return (
         "<h2>The host's memory</h2><small>Main is every process but the workers, and slack is the "
         "part of both that malloc holds unused. Click a name to show or hide it.</small>"
-        f"{figure.to_html(include_plotlyjs=is_first_plot, div_id='host', **_PLOT_OPTIONS)}{warnings}"
+        + str(figure.to_html(include_plotlyjs=is_first_plot, div_id="host", **_PLOT_OPTIONS))
+        + warnings
     )
 
 

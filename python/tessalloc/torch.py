@@ -38,7 +38,7 @@ def allocator(**settings: object) -> Allocator:
 
 
 def install(**settings: object) -> None:
-    """Makes Tessalloc PyTorch's CUDA, pinned and CPU allocator. Call it before the first use of CUDA.
+    """Makes Tessalloc PyTorch's CUDA, pinned and CPU allocator. Call it before CUDA is used.
 
     `settings` override TESSALLOC_CONF key by key. Calling it again is harmless.
     """

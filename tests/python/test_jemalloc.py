@@ -25,7 +25,8 @@ HELPERS = """
     def option(name, kind):
         value = kind()
         size = ctypes.c_size_t(ctypes.sizeof(value))
-        ctypes.CDLL(None).mallctl(name, ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t())
+        pointers = map(ctypes.byref, (value, size))
+        ctypes.CDLL(None).mallctl(name, *pointers, None, ctypes.c_size_t())
         return value.value
 """
 NO_DECAY = {"MALLOC_CONF": "dirty_decay_ms:-1"}

@@ -49,6 +49,19 @@ def test_large_records_cross_chunks():
     assert shared.nbytes < sum(record.nbytes for record in records) + 2000
 
 
+def test_it_needs_nothing_that_condas_python_lacks(script):
+    job = script("""
+        import fcntl, os
+        for module in (fcntl, os):
+            for name in dir(module):
+                if any(part in name for part in ("SEAL", "MFD_", "memfd", "pidfd")):
+                    delattr(module, name)
+        import tessalloc
+        print(*tessalloc.SharedList("ab"))
+    """)
+    assert succeeded(run(sys.executable, job)) == "a b\n"
+
+
 def test_nothing_can_change_it():
     shared = SharedList([[1]])
     shared[0].append(2)
@@ -118,7 +131,7 @@ def test_it_streams_and_leaves_nothing_behind_a_kill(script):
     job = script("""
         import tessalloc, time
         shared = tessalloc.SharedList(bytes(10_000) for _ in range(10_000))
-        print(*[line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line], flush=True)
+        print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0], flush=True)
         time.sleep(60)
     """)
     before = set(Path("/dev/shm").iterdir())

@@ -5,6 +5,7 @@ It holds the records, then where each starts, then their count. It takes no room
 
 import array
 import contextlib
+import ctypes
 import errno
 import fcntl
 import mmap
@@ -22,7 +23,10 @@ from tessalloc._core import TessallocError
 _WORD = 8
 _CHUNK = 1 << 20
 _MARGIN = 48 << 20  # left for the process to raise its exception in
-_SEALS = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+# Linux's own numbers. conda builds its Pythons against a C library too old to have these names, or
+# os.memfd_create.
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _NO_CHANGE_AT_ALL = 1033, 15
 
 
 class Pack:
@@ -97,11 +101,13 @@ def _write(descriptor: int, records: Iterable[object]) -> None:
 
 def pack(records: Iterable[object]) -> Pack:
     name = f"tessalloc-{secrets.token_hex(12)}"
-    descriptor = os.memfd_create(name, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+    libc = ctypes.CDLL(None, use_errno=True)
+    if (descriptor := libc.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
+        raise OSError(ctypes.get_errno(), f"SharedList: {os.strerror(ctypes.get_errno())}")
     try:
         os.fchmod(descriptor, 0o400)
         _write(descriptor, records)
-        fcntl.fcntl(descriptor, fcntl.F_ADD_SEALS, _SEALS)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _NO_CHANGE_AT_ALL)
     except BaseException:
         os.close(descriptor)
         raise
