@@ -1,14 +1,17 @@
 """Measures the host workloads under each malloc, in turns, and prints medians and their spread."""
 
-import argparse
 import ctypes.util
-import json
+import os
+import platform
 import statistics
 import sys
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+import machine
 import peers
+from machine import Figures
 from peers import DEFAULT, TESSALLOC, print_table
 
 HERE = Path(__file__).parent
@@ -35,10 +38,10 @@ def run(workload: str, peer: str) -> Any:
     return peers.report(DEFAULT, arguments, {"LD_PRELOAD": preload})
 
 
-def measure(workload: str, repeats: int) -> Runs:
+def measure_workload(workload: str, repeats: int) -> Runs:
     runs: Runs = {peer: [] for peer in (GLIBC, *LIBRARIES, TESSALLOC)}
     for repeat in range(repeats):
-        print(f"{workload}, round {repeat + 1} of {repeats}", file=sys.stderr, flush=True)
+        machine.progress(f"host: {workload}, round {repeat + 1} of {repeats}")
         for peer, done in runs.items():
             done.append(run(workload, peer))
     return runs
@@ -63,28 +66,24 @@ def measure_ranks() -> dict[str, float]:
     return {"cost": shared["mib"] - bare["mib"], "packed": shared["packed"]}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="*", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--json", action="store_true")
-    options = parser.parse_args()
-    results = {name: measure(name, options.repeats) for name in options.workloads}
-    ranks = measure_ranks()
-    if options.json:
-        print(json.dumps(results | {"ranks": ranks}))
-        return
+def label() -> str:
+    import torch
+
+    libc = " ".join(platform.libc_ver())
+    return f"No GPU is used. {os.cpu_count()} cores, {libc}, torch {torch.__version__}"
+
+
+def measure(options: Namespace) -> Figures:
+    results = {name: measure_workload(name, options.repeats) for name in WORKLOADS}
+    return results | {"ranks": measure_ranks()}
+
+
+def show(results: Figures) -> None:
     rows = [
-        row(name, runs, figure)
-        for name, runs in results.items()
-        for figure in (WORKLOADS[name], "seconds")
+        row(name, results[name], figure)
+        for name, memory in WORKLOADS.items()
+        for figure in (memory, "seconds")
     ]
     print_table(["workload", "figure", GLIBC, *LIBRARIES, TESSALLOC, "over glibc"], rows)
-    print(
-        f"4 ranks x 3 spawned workers: the records cost {ranks['cost']} MiB, "
-        f"{ranks['cost'] / ranks['packed']:.2f} packed copies"
-    )
-
-
-if __name__ == "__main__":
-    main()
+    cost, packed = results["ranks"]["cost"], results["ranks"]["packed"]
+    print(f"4 ranks x 3 spawned workers: the records cost {cost} MiB, {cost / packed:.2f} copies.")

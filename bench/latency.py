@@ -1,45 +1,81 @@
-"""Builds and runs latency.cpp, on a GPU if there is one, and prints the medians side by side."""
+"""The time of a cached allocation and its free, from bench/native/latency.cpp. Peers take turns."""
 
 import json
-import os
+import statistics
 import subprocess
+from argparse import Namespace
 from collections import defaultdict
 
-import torch
+import machine
+import recordings
+from machine import Figures
+from peers import DEFAULT, TESSALLOC, print_table
 
-import simgpu
-from peers import DEFAULT, PEERS, TESSALLOC, print_table
+
+def _run(peer: str, *traces: object) -> list[Figures]:
+    flags = ("--benchmark_format=json", "--benchmark_min_time=0.05")
+    command = [machine.program("latency"), peer, *map(str, traces), *flags]
+    runs = json.loads(subprocess.check_output(command, env=machine.variables(peer)))["benchmarks"]
+    return [run for run in runs if not run.get("error_occurred")]
 
 
-def main() -> None:
-    folder = simgpu.build_target("latency", "TESSALLOC_BUILD_BENCH", torch.__version__)
-    gpu = simgpu.real_gpu_name()
-    flags = ("--benchmark_format=json", "--benchmark_repetitions=7", "--benchmark_min_time=0.1")
-    output = subprocess.check_output(
-        [folder / "bench/latency", *flags], env=os.environ | ({} if gpu else simgpu.environment())
+def _case(run: Figures) -> str:
+    numbers = dict(part.split(":") for part in run["name"].split("/") if ":" in part)
+    if size := int(numbers["bytes"]):
+        return f"{size:,} bytes"
+    for key, plain, unit in (("threads", 1, ""), ("streams", 1, ""), ("live", 1000, " blocks")):
+        if (number := int(numbers[key])) != plain:
+            return f"mixed, {number:,} {key}{unit}"
+    return "mixed"
+
+
+def measure(options: Namespace) -> Figures:
+    pairs: Figures = defaultdict(lambda: defaultdict(list))
+    traces: Figures = defaultdict(lambda: defaultdict(list))
+    recording = []
+    with machine.saved(recordings.recorded()) as paths:
+        for repeat in range(options.repeats):
+            machine.progress(f"latency: round {repeat + 1} of {options.repeats}")
+            for name, path in paths.items():
+                for peer in machine.native_peers():
+                    (run,) = _run(peer, path)
+                    traces[name][peer].append(run["real_time"] / run["requests"])
+            for peer in machine.native_peers():
+                for run in _run(peer):
+                    if "ratio" in run:
+                        recording.append(run["ratio"])
+                    else:
+                        figures = {
+                            "mean": run["real_time"],
+                            "p99": run["p99"],
+                            "p99.9": run["p99.9"],
+                        }
+                        pairs[_case(run)][peer].append(figures)
+    ours, stock = (
+        sum(statistics.median(by_peer[peer]) for by_peer in traces.values())
+        for peer in (TESSALLOC, DEFAULT)
     )
-
-    medians: dict[tuple[int, int], dict[str, float]] = defaultdict(dict)
-    for run in json.loads(output)["benchmarks"]:
-        if run.get("aggregate_name") == "median" and run["run_name"] == "recording":
-            recording = run["ratio"]
-        elif run.get("aggregate_name") == "median":
-            peer, *arguments = run["run_name"].split("/")
-            size, live = (int(argument.partition(":")[2]) for argument in arguments)
-            medians[live, size][peer] = run["cpu_time"]
-
-    print(f"{gpu or 'Simulated GPU'}, torch {torch.__version__}. Nanoseconds for one pair.\n")
-    print_table(
-        ["live blocks", "bytes", *PEERS, "ratio to default"],
-        (
-            [f"{live:,}", f"{size:,}" if size else "mixed"]
-            + [f"{times[peer]:.0f}" for peer in PEERS]
-            + [f"{times[TESSALLOC] / times[DEFAULT]:.2f}"]
-            for (live, size), times in medians.items()
-        ),
-    )
-    print(f"With --record, a pair takes {recording:.3f} times as long.")
+    return {
+        "ratio_to_torch": ours / stock,
+        "traces": traces,
+        "pairs": pairs,
+        "recording": recording,
+    }
 
 
-if __name__ == "__main__":
-    main()
+def show(results: Figures) -> None:
+    def spread(times: list[float]) -> str:
+        return f"{statistics.median(times):,.0f} ({min(times):,.0f}-{max(times):,.0f})"
+
+    def tails(runs: list[Figures] | None) -> str:
+        if not runs:
+            return "too slow to set up"
+        return " / ".join(f"{statistics.median(run[key] for run in runs):,.0f}" for key in runs[0])
+
+    names = list(next(iter(results["traces"].values())))
+    rows = ([name, *map(spread, by_peer.values())] for name, by_peer in results["traces"].items())
+    print_table(["ns a pair, warm trace", *names], rows)
+    print(f"`ratio_to_torch` is {results['ratio_to_torch']:.2f}.", end=" ")
+    print(f"With `--record`, a pair takes {statistics.median(results['recording']):.2f} as long.\n")
+    rows = ([case, *(tails(each.get(n)) for n in names)] for case, each in results["pairs"].items())
+    print_table(["ns: mean / p99 / p99.9", *names], rows)

@@ -60,6 +60,7 @@ def main() -> None:
         "live": stats["requested_bytes.all.peak"],
         "reserved": stats["reserved_bytes.all.peak"],
         "flushes": tessalloc.stats()["cache_flushes"] if ours else stats["num_alloc_retries"],
+        "spilled": tessalloc.stats()["spilled_peak_bytes"] if ours else 0,
     }
     if gpu:  # believe the device, not the allocator
         if violations := gpu.simgpu_take_violations():

@@ -9,19 +9,24 @@ from pathlib import Path
 from typing import Any
 
 DEFAULT, EXPANDABLE, TESSALLOC = PEERS = ("default", "expandable_segments", "Tessalloc")
+RMM, ASYNC = "RMM", "cudaMallocAsync"
+SETTINGS = {EXPANDABLE: "expandable_segments:True", ASYNC: "backend:cudaMallocAsync"}
 MEASURE = Path(__file__).with_name("measure.py")
+
+
+def environment(peer: str) -> dict[str, str]:
+    clean = {key: value for key, value in os.environ.items() if "ALLOC_CONF" not in key}
+    return clean | ({"PYTORCH_CUDA_ALLOC_CONF": SETTINGS[peer]} if peer in SETTINGS else {})
 
 
 def run(
     peer: str, arguments: Sequence[object], extra: Mapping[str, str], timeout: float = 900
 ) -> subprocess.CompletedProcess[str]:
-    environment = {key: value for key, value in os.environ.items() if "ALLOC_CONF" not in key}
-    environment |= extra
-    if peer == EXPANDABLE:
-        environment["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     launcher = ["-m", "tessalloc", "run"] if peer == TESSALLOC else []
     command = [sys.executable, *launcher, *map(str, arguments)]
-    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=timeout)
+    return subprocess.run(
+        command, env=environment(peer) | extra, capture_output=True, text=True, timeout=timeout
+    )
 
 
 def report(

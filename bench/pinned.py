@@ -1,16 +1,17 @@
 """Pins variable-size batches as a loader does, under PyTorch's pinned allocator and under ours."""
 
-import argparse
 import json
 import statistics
 import time
+from argparse import Namespace
 from collections import deque
 from collections.abc import Callable
 from random import Random
 from typing import Any
 
+import machine
 import peers
-import simgpu
+from machine import Figures
 from peers import DEFAULT, TESSALLOC, print_table
 
 MIB = 1 << 20
@@ -57,37 +58,31 @@ def run_job(batches: list[list[float]], survivors: int, draw: Random) -> dict[st
     }
 
 
-def measure(seeds: int) -> dict[str, dict[str, float]]:
+def measure_here() -> dict[str, dict[str, float]]:
     import torch
 
     torch.cuda.init()
     means = {}
     for name, sizes in SIZES.items():
         for survivors in (0, 1):
-            draws = map(Random, range(seeds))
+            draws = map(Random, range(SEEDS))
             runs = [run_job([sizes(d) for _ in range(BATCHES)], survivors, d) for d in draws]
             label = name + "; the last batch outlives the epoch" * survivors
             means[label] = {key: statistics.mean(run[key] for run in runs) for key in runs[0]}
     return means
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", type=int, default=SEEDS)
-    parser.add_argument("--here", action="store_true", help="measure this process's allocator")
-    options = parser.parse_args()
-    if options.here:
-        print(json.dumps(measure(options.seeds)))
-        return
-    gpu = simgpu.real_gpu_name()
-    machine = {} if gpu else simgpu.environment()
-    arguments = (__file__, "--here", "--seeds", options.seeds)
-    stock, ours = (peers.report(peer, arguments, machine) for peer in (DEFAULT, TESSALLOC))
-    keys = [key for key in next(iter(ours.values())) if gpu or key != "seconds"]
-    print(f"{gpu or 'Simulated GPU'}: {DEFAULT} / {TESSALLOC}, over the live peak\n")
+def measure(_options: Namespace) -> Figures:
+    machine.progress("pinned")
+    return {p: peers.report(p, [__file__], machine.environment()) for p in (DEFAULT, TESSALLOC)}
+
+
+def show(results: Figures) -> None:
+    stock, ours = results[DEFAULT], results[TESSALLOC]
+    keys = [key for key in next(iter(ours.values())) if machine.gpu() or key != "seconds"]
     rows = ([name, *(f"{stock[name][k]:.2f} / {ours[name][k]:.2f}" for k in keys)] for name in ours)
-    print_table(["batches", *keys], rows)
+    print_table([f"{DEFAULT} / {TESSALLOC}", *keys], rows)
 
 
 if __name__ == "__main__":
-    main()
+    print(json.dumps(measure_here()))

@@ -40,6 +40,8 @@ use_torch() {
   pip install -q --no-build-isolation --no-deps --force-reinstall --config-settings=build-dir=build/wheel .
 }
 
+install_rmm() { pip install -q --no-deps librmm-cu12==24.12.1; }
+
 # configure FOLDER [CMAKE OPTIONS]
 configure() {
   cmake -S . -B "$1" -G Ninja --log-level=WARNING -DTESSALLOC_WERROR=ON \

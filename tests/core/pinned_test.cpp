@@ -147,6 +147,15 @@ TEST_F(Pinned, VariedBatchesSettleWithinAQuarterOverTheirPeak) {
   EXPECT_GE(quiet_epochs, 45U);
 }
 
+TEST_F(Pinned, OneMissDoesNotMakeAllTheNextRequestsMiss) {
+  for (int i = 0; i < 50; ++i) batches.push_back(pin(kMiB));
+  while (!batches.empty()) drop_oldest();
+  const size_t before = simgpu_calls("cuMemHostAlloc");
+  for (int i = 0; i < 25; ++i) pin(2 * kMiB);
+  EXPECT_EQ(simgpu_calls("cuMemHostAlloc"), before + 1);
+  EXPECT_EQ(held(), 50 * kMiB);
+}
+
 TEST_F(Pinned, AOneOffPeakIsGivenBackThoughABatchOutlivesEachEpoch) {
   unpin(pin(200 * kMiB));
   for (int epoch = 0; epoch < 4; ++epoch) {

@@ -3,6 +3,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <random>
+
 #include "support/error.h"
 #include "support/units.h"
 
@@ -73,6 +75,56 @@ TEST(Settings, ErrorsNameTheSourceAndTheItem) {
                 ThrowsMessage<Error>(AllOf(HasSubstr("TESSALLOC_CONF"), HasSubstr(item))));
   }
   EXPECT_THAT([] { parsed(std::string(5000, ',')); }, ThrowsMessage<Error>(HasSubstr("4096")));
+}
+
+TEST(Settings, MangledTextGivesSoundValuesOrAMessage) {
+  const std::vector<std::string> pieces = {"page_size:",
+                                           "slack:",
+                                           "segments:",
+                                           "headroom=",
+                                           "spill:",
+                                           "stall:",
+                                           "host_limit:",
+                                           "pinned:",
+                                           "auto",
+                                           "off",
+                                           "plain",
+                                           "MiB",
+                                           "g",
+                                           "%",
+                                           "min",
+                                           "0",
+                                           "2",
+                                           "16",
+                                           "99999999999999999999",
+                                           ".",
+                                           "-",
+                                           "e308",
+                                           "nan",
+                                           ",",
+                                           ";",
+                                           " ",
+                                           "\n",
+                                           "\"",
+                                           "\xff",
+                                           std::string(1, '\0')};
+  std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
+  size_t accepted = 0;
+  for (int round = 0; round < 30000; ++round) {
+    std::string text = pieces[random() % 8];
+    for (size_t more = 1 + random() % 5; more > 0; --more) text += pieces[random() % pieces.size()];
+    try {
+      const Settings settings = parsed(text);
+      ++accepted;
+      EXPECT_TRUE(settings.page_size % (2 * kMiB) == 0 && settings.page_size <= kGiB) << text;
+      EXPECT_TRUE(settings.slack >= 0 && settings.slack <= 10) << text;
+      EXPECT_LE(settings.spill + settings.headroom.value_or(0), 2 * kLargestSize) << text;
+      EXPECT_GT(settings.switches.stall_seconds, 0) << text;
+    } catch (const Error& error) {
+      EXPECT_THAT(error.what(), testing::StartsWith("TESSALLOC_CONF: '")) << text;
+    }
+  }
+  EXPECT_GT(accepted, 300U);
 }
 
 TEST(Settings, ArgumentsOverrideTheEnvironmentKeyByKey) {

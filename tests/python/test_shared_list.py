@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -217,6 +218,15 @@ def wait_until(holds):
         time.sleep(0.02)
 
 
+def wait_for_a_caller(builder):
+    def entries():
+        lines = Path("/proc/net/unix").read_text().splitlines()
+        return [line.split()[4] for line in lines if line.endswith(name[1:])]
+
+    name = next(c.laddr for c in psutil.Process(builder.pid).net_connections("unix") if c.laddr)
+    wait_until(lambda: entries().count(f"{socket.SOCK_SEQPACKET:04}") > 1)
+
+
 def test_the_ranks_of_a_job_share_a_build_and_other_jobs_do_not(ranks):
     job = [ranks(f"--rank={rank}", RANK=rank, MASTER_PORT=1) for rank in range(3)]
     others = [ranks(RANK=0, MASTER_PORT=2), ranks("--fold=1"), ranks("--fold=2")]
@@ -242,15 +252,23 @@ def test_those_who_wait_learn_what_became_of_the_builder(ranks, tmp_path, fate, 
     builder = ranks(RANK=0, DIVISOR=0)
     wait_until((tmp_path / f"built-{builder.pid}").exists)
     waiter = ranks(RANK=1)
-    sockets = Path("/proc/net/unix")
-    name = next(c.laddr for c in psutil.Process(builder.pid).net_connections("unix") if c.laddr)
-    wait_until(lambda: sockets.read_text().count(name[1:]) > 1)
+    wait_for_a_caller(builder)
     if fate == "kill":
         builder.send_signal(signal.SIGKILL)
     else:
         (tmp_path / "hold").unlink()
     error = waiter.communicate(timeout=4)[1]
     assert f"process {builder.pid}, which was building" in error and message in error
+
+
+def test_a_builder_that_ends_after_its_build_has_not_failed(ranks):
+    builder = ranks(RANK=0)
+    assert builder_of(builder) == builder.pid
+    builder.send_signal(signal.SIGSTOP)  # as deaf as an interpreter that is shutting down
+    late = ranks(RANK=1)
+    wait_for_a_caller(builder)
+    builder.kill()
+    assert builder_of(late) == late.pid
 
 
 @pytest.mark.parametrize("launcher", ["torchrun", "multiprocessing", "first rank"])

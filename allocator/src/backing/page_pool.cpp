@@ -51,26 +51,28 @@ std::vector<Place> PagePool::aliases() const {
   return places_where([](Place place, const Slot& slot) { return !(slot.page->home == place); });
 }
 
-bool PagePool::create(Pool pool) {
+bool PagePool::add_page(Pool pool, bool on_host) {
   std::list<Page> fresh(1);  // first, so that a handle is never left without its record
   state_.tally(&Tallies::driver_calls);
-  const auto handle = state_.driver.create_page(page_size_);
+  Driver& driver = state_.driver;
+  const auto handle =
+      on_host ? driver.create_host_page(page_size_) : driver.create_page(page_size_);
   if (!handle) return false;
   fresh.front().handle = *handle;
   fresh.front().pool = pool;
+  fresh.front().on_host = on_host;
   pages_.splice(pages_.end(), fresh);
+  return true;
+}
+
+bool PagePool::create(Pool pool) {
+  if (!add_page(pool, false)) return false;
   state_.add_reserved(pool, page_size_);
   return true;
 }
 
 bool PagePool::create_on_host() {
-  std::list<Page> fresh(1);
-  state_.tally(&Tallies::driver_calls);
-  const auto handle = state_.driver.create_host_page(page_size_);
-  if (!handle) return false;
-  fresh.front().handle = *handle;
-  fresh.front().on_host = true;
-  pages_.splice(pages_.end(), fresh);
+  if (!add_page(kLargePool, true)) return false;
   ++host_pages_;
   state_.change_spilled(page_size_, true);
   return true;

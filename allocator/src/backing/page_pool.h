@@ -106,6 +106,7 @@ class PagePool {
   bool forget_if_unmapped(const Segment& segment);
 
  private:
+  bool add_page(Pool pool, bool on_host);
   template <class Predicate>
   std::vector<Place> places_where(Predicate&& matches) const;
   // Calls `action(first, count)` for each run of adjacent places.

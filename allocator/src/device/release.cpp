@@ -16,6 +16,10 @@ bool may_be_capturing(Device& device) {
          device.streams.any_capturing(device.lock, device.driver, nullptr);
 }
 
+void wait_for_all(Device& device, Stream* caller) {
+  device.finish_all_marks(caller, device.pools.bytes_awaiting_drain() > 0);
+}
+
 // Makes what is finished with reusable, and waits for nothing.
 void gather(Device& device, Stream* caller) {
   const std::vector<Block*> unheld = device.pools.take_unheld();
@@ -72,7 +76,7 @@ bool yield_while_growing(Device& device, size_t bytes, Clock::time_point deadlin
 }  // namespace
 
 void wait_and_gather(Device& device, Stream* caller) {
-  device.finish_all_marks(caller, device.pools.bytes_awaiting_drain() > 0);
+  wait_for_all(device, caller);
   gather(device, caller);
 }
 
@@ -80,7 +84,7 @@ void make_room(Device& device, size_t bytes, Stream* caller) {
   // At least a page, since a source may have failed for want of memory that the driver calls free.
   const size_t needed = std::max<size_t>(1, saturating_sub(bytes, device.room(device.limit, 0)));
   if (const size_t lacking = give_back(device, needed, caller); lacking > 0) {
-    device.finish_all_marks(caller, device.pools.bytes_awaiting_drain() > 0);
+    wait_for_all(device, caller);
     give_back(device, lacking, caller);
   }
 }

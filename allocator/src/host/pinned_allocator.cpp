@@ -181,8 +181,7 @@ void PinnedAllocator::grow(Lock& lock, size_t size) {
   if (pool == kLargePool) {
     grew_in_epoch_ = true;
     unpin_idle(lock, pool);
-    const PinnedDemand& demand = demand_[pool];
-    generous = demand.headroom() ? saturating_sub(demand.wanted(size), held_[pool]) : 0;
+    generous = saturating_sub(demand_[pool].wanted(size), held_[pool]);
   }
   generous = round_down(generous, kLargeUnit);
   if (generous > size && generous <= host_memory_to_spare() && pin(lock, pool, generous)) return;

@@ -39,6 +39,12 @@ class Curves:
     warnings: list[str] = field(default_factory=list)
 
 
+def _figure(value: float) -> float:
+    if not 0 <= value < 2**64:
+        raise ValueError(f"{value} is no size or time")
+    return value
+
+
 def read(path: Path) -> Curves:
     try:
         if path.stat().st_size > _LARGEST_FILE:
@@ -54,7 +60,7 @@ def read(path: Path) -> Curves:
             if "warning" in row:
                 curves.warnings.append(str(row["warning"]))
             else:
-                curves.samples.append({key: float(row[key]) for key in ("seconds", *SIZES)})
+                curves.samples.append({key: _figure(row[key]) for key in ("seconds", *SIZES)})
         return curves
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise ValueError(f"{path}: not a record of the host's memory: {error}") from None

@@ -7,12 +7,14 @@ import os
 import socket
 import sys
 import threading
+import time
 from pathlib import Path
 
 from tessalloc import progress
 from tessalloc.host import malloc, sockets
 
 VARIABLE = "TESSALLOC_WATCHDOG"
+_CPU_SHARE = 0.002
 
 _connection: socket.socket | None = None
 
@@ -26,12 +28,17 @@ def _answer(connection: socket.socket, at_start: dict[str, int]) -> None:
     with contextlib.suppress(OSError):
         # A program that closes all its descriptors may use the number for something else.
         own = os.fstat(connection.fileno())
+        due, heap = 0.0, {}
         while connection.recv_into(bytearray(1)) and os.path.samestat(
             own, os.fstat(connection.fileno())
         ):
             processes = sys.modules.get("multiprocessing")
             is_daemon = processes is not None and processes.current_process().daemon
-            figures = at_start | progress.pulse() | malloc.host_stats()
+            if time.monotonic() >= due:  # glibc walks its whole heap, with that locked
+                before = time.thread_time()
+                heap = malloc.host_stats()
+                due = time.monotonic() + (time.thread_time() - before) / _CPU_SHARE
+            figures = at_start | progress.pulse() | heap
             figures["is_worker"] = at_start["is_fork"] or is_daemon
             figures["uncollected"] = 0 if gc.isenabled() else gc.get_count()[0]
             connection.send(json.dumps(figures).encode(), socket.MSG_NOSIGNAL)

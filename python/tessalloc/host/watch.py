@@ -18,7 +18,7 @@ from tessalloc.host.sampling import Member, Resource
 
 _TICK_SECONDS = 0.25
 _CPU_SHARE = 0.005  # for each of the two dearer readings
-_REPLY_SECONDS = 0.3
+_QUESTION_SECONDS, _REPLY_SECONDS = 1.0, 0.3
 _ROWS_PER_AGE = 1000  # so that a week's record stays small
 
 
@@ -99,7 +99,7 @@ class Watch:
         self._host_limit: int = switches.host_limit
         self._record = record
         self._alarms = Alarms(switches.stall_seconds, self._say)
-        self._began = self._last_progress = time.monotonic()
+        self._began = self._last_progress = self._next_question = time.monotonic()
         self._tree_pace, self._pages_pace = _Pace(), _Pace()
         self._processes: list[Any] = []
         self._has_workers = False
@@ -119,7 +119,8 @@ class Watch:
             with self._tree_pace.paying(_TICK_SECONDS):
                 self._processes = sampling.tree(root)
                 resources += sampling.descriptors(self._processes)
-            if self._alarms.shortages(has_workers=len(self._processes) > 1):
+            if now >= self._next_question and self._alarms.shortages(len(self._processes) > 1):
+                self._next_question = now + _QUESTION_SECONDS
                 self._ask()
                 self._alarms.note_progress(
                     now, self._last_progress, self._has_workers, self._members

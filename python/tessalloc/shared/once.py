@@ -74,12 +74,23 @@ def _build(key: str, listener: socket.socket, build: Callable[[], Pack]) -> Pack
         raise
     finally:
         _building.pop(key, None)
+    mark = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
+    _listeners.add(mark)
+    with contextlib.suppress(OSError):
+        mark.bind(listener.getsockname())
     _answer_those_waiting(listener, b"built", [built.descriptor])  # before this process can exit
     threading.Thread(None, _serve, "tessalloc-once", (listener, built), daemon=True).start()
     return built
 
 
-def _receive(key: str, connection: socket.socket) -> Pack:
+def _is_built(name: str) -> bool:
+    """The builder marks that with a second socket: each type has names of its own."""
+    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
+        return probe.connect_ex(sockets.address(name)) == 0
+
+
+def _receive(key: str, connection: socket.socket, was_built: bool) -> Pack | None:
+    """None if the builder has merely ended, after a build that went well."""
     builder = sockets.peer_of_this_user(connection)
     if builder is None:
         raise TessallocError(f"SharedList {key!r}: another user's process has taken its name")
@@ -90,6 +101,8 @@ def _receive(key: str, connection: socket.socket) -> Pack:
         return Pack(descriptors[0])
     if message == b"built":
         raise OSError(errno.EMFILE, f"no file descriptor is left for SharedList {key!r}")
+    if was_built:
+        return None
     outcome = f"failed with {message.decode(errors='replace')}" if message else "died"
     raise TessallocError(f"process {builder}, which was building SharedList {key!r}, {outcome}")
 
@@ -104,8 +117,11 @@ def _build_or_receive(key: str, name: str, build: Callable[[], Pack]) -> Pack:
             with own, contextlib.suppress(ConnectionRefusedError):  # it is not listening yet
                 if error.errno != errno.EADDRINUSE:
                     raise
+                was_built = _is_built(name)
                 own.connect(sockets.address(name))
-                return _receive(key, own)
+                if received := _receive(key, own, was_built):
+                    return received
+                continue
         else:
             return _build(key, own, build)
         if time.monotonic() > deadline:

@@ -1,0 +1,54 @@
+"""The seven training loops, live in PyTorch, on a roomy device and on tight ones."""
+
+from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+
+import machine
+import peers
+import simgpu
+from machine import Figures
+from peers import DEFAULT, PEERS, TESSALLOC, print_table
+
+RATIOS = (1.03, 1.02, 1.01)
+SPILL_RATIO = 0.9
+
+
+def _measure(workload: str, seed: int) -> Figures:
+    def run(peer: str, capacity: float, **variables: str) -> Figures:
+        job = (peers.MEASURE, workload, "--seed", seed)
+        if machine.gpu():
+            return peers.report(peer, (*job, "--limit", int(capacity)), variables)
+        return peers.report(peer, job, simgpu.environment(mib=int(capacity) >> 20) | variables)
+
+    machine.progress(f"loops: {workload}")
+    results = {peer: {"roomy": run(peer, machine.ROOMY_MIB << 20)} for peer in PEERS}
+    live = results[DEFAULT]["roomy"]["live"]
+    for peer, figures in results.items():
+        figures |= {"reserved": figures["roomy"]["reserved"] / live, "safe": None}
+        for ratio in RATIOS:
+            figures[str(ratio)] = run(peer, ratio * live)
+            if not figures[str(ratio)]["fits"]:
+                break
+            figures["safe"] = ratio
+    spilling = run(TESSALLOC, SPILL_RATIO * live, TESSALLOC_CONF="spill:8GiB")
+    results[TESSALLOC]["spilled"] = spilling["spilled"] / live if spilling["fits"] else None
+    return results
+
+
+def measure(options: Namespace) -> Figures:
+    machine.environment()  # which builds the simulated GPU, before threads would race to
+    with ThreadPoolExecutor(1 if machine.gpu() else options.jobs) as pool:
+        measured = pool.map(lambda name: _measure(name, options.seed), options.workloads)
+        return dict(zip(options.workloads, measured, strict=True))
+
+
+def show(results: Figures) -> None:
+    def row(name: str, by_peer: Figures) -> list[str]:
+        cells = [
+            f"{f['safe'] or f'over {RATIOS[0]}'} ({f['reserved']:.2f})" for f in by_peer.values()
+        ]
+        spilled = by_peer[TESSALLOC]["spilled"]
+        return [name, *cells, "OOM" if spilled is None else f"{spilled:.3f}"]
+
+    header = ["safe capacity (reserved, roomy)", *PEERS, f"spilled at {SPILL_RATIO}"]
+    print_table(header, map(row, results, results.values()))

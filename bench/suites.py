@@ -1,0 +1,67 @@
+"""Measures Tessalloc beside its peers, on a real GPU if there is one, and else on the simulated."""
+
+import argparse
+import contextlib
+import importlib
+import io
+import json
+import re
+
+import machine
+import simgpu
+from machine import Figures
+from workloads import WORKLOADS
+
+SUITES = ("latency", "capacity", "loops", "pressure", "pinned", "host")
+DOCS = simgpu.ROOT / "docs"
+
+
+def parse_options() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("bench/run", description=__doc__)
+    parser.add_argument("suite", nargs="?", choices=SUITES, type=str.lower, help="default: all")
+    parser.add_argument("--json", action="store_true", help="print every figure, as JSON")
+    parser.add_argument("--write", action="store_true", help="put the tables and plots in docs/")
+    parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N")
+    parser.add_argument("--seed", type=int, default=1, help="of the live loops")
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    parser.add_argument("--jobs", type=int, default=2, help="live loops simulated at one time")
+    return parser.parse_args()
+
+
+def tables(name: str, results: Figures, label: str) -> str:
+    with contextlib.redirect_stdout(io.StringIO()) as text:
+        print(f"*{label}*\n")
+        importlib.import_module(name).show(results)
+    return text.getvalue().rstrip() + "\n"
+
+
+def write(name: str, results: Figures, label: str) -> None:
+    page = DOCS / "benchmarks.md"
+    between_marks = re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
+    text, found = between_marks.subn(
+        lambda _: f"{tables(name, results, label)}\n", page.read_text()
+    )
+    if not found:
+        raise SystemExit(f"{page} has no place marked for {name}")
+    page.write_text(text)
+    if plot := getattr(importlib.import_module(name), "plot", None):
+        plot(results, label, DOCS / f"{name}.png")
+
+
+def main() -> None:
+    options, everything = parse_options(), {}
+    for name in [options.suite] if options.suite else SUITES:
+        suite = importlib.import_module(name)
+        label = getattr(suite, "label", machine.label)()
+        results = suite.measure(options)
+        everything[name] = {"measured_on": label, **results}
+        if not options.json:
+            print(f"## {name}\n\n{tables(name, results, label)}", flush=True)
+        if options.write:
+            write(name, results, label)
+    if options.json:
+        print(json.dumps(everything[options.suite] if options.suite else everything, indent=1))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""Plants one fault at a time in a copy of the allocator, and checks that the core suites catch it.
+With --check it only confirms that each can still be planted."""
+
+import os
+import shutil
+import subprocess
+import sys
+
+from simgpu import ROOT
+
+# What is broken, in which file of allocator/src, by which replacement.
+FAULTS = [
+    ("an event wait is skipped", "streams/stream_set.cpp", "waiter_.wait_for(mark)", "(void)mark"),
+    (
+        "a graph's pages are released under its last replay",
+        "pools/pool_set.h",
+        "!pool.in_graph || state_.drains_done",
+        "true || state_.drains_done",
+    ),
+    ("a claim is not rolled back", "backing/paged_backing.cpp", "    heap.restore(claim);\n", ""),
+    (
+        "an address is unmapped under pending work",
+        "backing/page_pool.cpp",
+        "return !slot(place).last_use.finished();",
+        "return (void)place, false;",
+    ),
+    (
+        "a page is lent without a wait for its last user",
+        "backing/paged_backing.cpp",
+        "home_span(pages, donor).for_each_block(wait_for_block);",
+        "",
+    ),
+    (
+        "a pinned block is reused before its copy",
+        "host/pinned_allocator.cpp",
+        "driver->event_finished(waits.front().event)",
+        "driver",
+    ),
+    (
+        "slabs leak their records",
+        "blocks/arenas.cpp",
+        "cells_.give(std::exchange(cell, cell->next))",
+        "cell = cell->next",
+    ),
+]
+SUITES = ("core_test", "soak_test", "random_programs_test")
+COPY = ROOT / "build/faults"
+
+
+def planted(file, old, new):
+    source = (ROOT / "allocator/src" / file).read_text()
+    if source.count(old) != 1:
+        sys.exit(f"{file} no longer has one {old!r}")
+    return source.replace(old, new)
+
+
+def failing_suite():
+    build = ("cmake", "--build", COPY / "out", "--parallel", str(os.cpu_count()), "--target")
+    subprocess.run([*build, *SUITES], check=True, stdout=subprocess.DEVNULL)
+    for suite in SUITES:
+        command = ("timeout", "300", COPY / "out/tests/core" / suite, "--gtest_fail_fast")
+        if subprocess.run(command, capture_output=True).returncode:
+            return suite
+    return None
+
+
+def main():
+    sources = [planted(*fault[1:]) for fault in FAULTS]
+    if "--check" in sys.argv:
+        return
+    shutil.rmtree(COPY, ignore_errors=True)
+    shutil.copytree(ROOT, COPY, ignore=shutil.ignore_patterns("build", ".*"))
+    options = ("-DTESSALLOC_BUILD_TESTS=ON", f"-DTESSALLOC_PYTHON={sys.executable}")
+    configure = ("cmake", "-S", COPY, "-B", COPY / "out", "-DCMAKE_BUILD_TYPE=None", *options)
+    subprocess.run(configure, check=True, stdout=subprocess.DEVNULL)
+    if suite := failing_suite():
+        sys.exit(f"{suite} fails without any fault")
+    survivors = 0
+    for (fault, file, *_), source in zip(FAULTS, sources, strict=True):
+        path = COPY / "allocator/src" / file
+        path.write_text(source)
+        suite = failing_suite()
+        print(f"{fault}: {f'caught by {suite}' if suite else 'NOT CAUGHT'}", flush=True)
+        survivors += not suite
+        shutil.copyfile(ROOT / "allocator/src" / file, path)
+    sys.exit(survivors)
+
+
+if __name__ == "__main__":
+    main()
