@@ -40,18 +40,24 @@ def build() -> Path:
     return folder / "tests/simgpu/libcuda.so.1"
 
 
-def environment(**settings: int) -> dict[str, str]:
-    """The variables that put a process on the simulated GPU. `mib=512` sets SIMGPU_MIB."""
+def preloading(libraries: list[Path], settings: dict[str, object]) -> dict[str, str]:
+    """The variables for a simulator made of these libraries, which share a folder."""
 
-    def prepended(name: str, value: object) -> dict[str, str]:
-        return {name: os.pathsep.join(filter(None, [str(value), os.environ.get(name)]))}
+    def prepended(name: str, *values: object) -> dict[str, str]:
+        return {name: os.pathsep.join(filter(None, [*map(str, values), os.environ.get(name)]))}
 
     return {
-        **prepended("LD_PRELOAD", build().name),  # by name, since this list cannot hold a space
-        **prepended("LD_LIBRARY_PATH", build().parent),
+        # By name, since this list cannot hold a space.
+        **prepended("LD_PRELOAD", *(library.name for library in libraries)),
+        **prepended("LD_LIBRARY_PATH", libraries[0].parent),
         **prepended("PYTHONPATH", ROOT / "tests"),
         **{f"SIMGPU_{name.upper()}": str(value) for name, value in settings.items()},
     }
+
+
+def environment(**settings: int) -> dict[str, str]:
+    """The variables that put a process on the simulated GPU. `mib=512` sets SIMGPU_MIB."""
+    return preloading([build()], dict(settings))
 
 
 def active() -> bool:

@@ -66,6 +66,11 @@ CUresult cuGraphLaunch(CUgraphExec handle, CUstream stream) {
     return graph ? machine.launch_graph(device, stream, *graph) : kInvalidValue;
   });
 }
+// No kernel's arguments are kept, so there is no node to look into.
+CUresult cuGraphNodeGetType(CUgraphNode, CUgraphNodeType* out) {
+  *out = CU_GRAPH_NODE_TYPE_EMPTY;
+  return CUDA_SUCCESS;
+}
 CUresult cuGraphDestroy(CUgraph graph) {
   return driver::call("cuGraphDestroy",
                       [&](Machine& machine) { return machine.captures.destroy_graph(graph); });

@@ -1,24 +1,12 @@
-// Calls of cuBLAS, NVML and the runtime that only have to succeed. Their further arguments are
-// ignored, which the C calling convention allows.
+// Calls of cuBLAS, NVML and the runtime that only have to succeed.
 #include <cstring>
 
-#define SUCCEEDS(name) \
-  int name() { return 0; }
-
-namespace {
-
-int give_handle(void** out) {
-  static int placeholder;
-  *out = &placeholder;
-  return 0;
-}
-
-}  // namespace
+#include "stubs.h"
 
 extern "C" {
 
-int cublasCreate_v2(void** out) { return give_handle(out); }
-int cublasLtCreate(void** out) { return give_handle(out); }
+GIVES_HANDLE(cublasCreate_v2)
+GIVES_HANDLE(cublasLtCreate)
 
 // One algorithm, which needs no workspace.
 int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, void*, int,
