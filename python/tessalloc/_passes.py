@@ -35,6 +35,8 @@ class Passes:
         self._follower: Pass | None = None  # the oldest other one that trains
         self._latest: Pass | None = None
         self._latest_had_gradients = False
+        self._counted: int | None = None  # by id, like the next
+        self._passed_over: set[int] = set()
 
     def begin(self, source: Source, length: int) -> Pass:
         fresh = Pass(source, length, self._steps)
@@ -56,6 +58,17 @@ class Passes:
         # Before the first step, nothing but the gradient mode tells a sanity check from training.
         trains = current.source.trains or (self._leader is None and with_gradients)
         progress.detected_phase("train" if trains else "eval")
+
+    def note_optimizer_step(self, optimizer: object) -> None:
+        """Counts the steps of one optimizer, since a loop may have several, and they may wrap each
+        other. Another takes over when it steps first after a batch, or twice in a row."""
+        takes_over = self.has_new_batch() or id(optimizer) in self._passed_over
+        if takes_over or self._counted in (None, id(optimizer)):
+            self._counted = id(optimizer)
+            self._passed_over.clear()
+            self.note_step()
+        else:
+            self._passed_over.add(id(optimizer))
 
     def has_new_batch(self) -> bool:
         return self._latest is not None and self._latest.last_batch == self._steps

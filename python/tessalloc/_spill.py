@@ -8,6 +8,7 @@ import ctypes
 import functools
 import sys
 import threading
+import weakref
 from pathlib import Path
 from types import FrameType
 
@@ -18,6 +19,7 @@ _WAITS = (
     *(f"/multiprocessing/{name}.py" for name in ("connection", "queues", "synchronize")),
     "/torch/utils/data/_utils/pin_memory.py",  # which touches host memory only
     "/torch/_inductor/compile_worker/subproc_pool.py",
+    "/dataloader/dataloader_iter.py",  # Paddle's, which itself touches host memory only
 )
 # Native threads that submit nothing by themselves. Unnamed ones are taken for OpenMP's and BLAS's.
 _QUIET_THREADS = (
@@ -29,6 +31,8 @@ _QUIET_THREADS = (
     "NCCL",
     "jemalloc",
 )
+# While one of these lives, an unnamed native thread of its own may be writing to the device.
+native_writers: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def _is_parked(frame: FrameType) -> bool:
@@ -53,7 +57,7 @@ def _library_holding_the_gil() -> ctypes.PyDLL:
 
 
 def bring_back(core: ctypes.c_void_p) -> None:
-    quiet = _native_threads_are_quiet()
+    quiet = not native_writers and _native_threads_are_quiet()
     frames = sys._current_frames()
     others = [frame for thread, frame in frames.items() if thread != threading.get_ident()]
     has_gil = getattr(sys, "_is_gil_enabled", lambda: True)()

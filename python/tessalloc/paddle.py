@@ -1,0 +1,201 @@
+"""Puts Paddle on Tessalloc. That must begin before Paddle is imported, so this does not import it.
+
+`tessalloc run` and `tessalloc env` do it all; scripts need this module only without them.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import importlib
+import importlib.util
+import re
+import runpy
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+
+from tessalloc import _core, launch, progress
+from tessalloc._core import TessallocError
+
+# Each of these values takes Paddle off the cache that Tessalloc replaces.
+_OTHER_ALLOCATORS = (
+    ("allocator_strategy", "naive_best_fit"),
+    ("allocator_strategy", "thread_local"),
+    ("use_auto_growth_v2", True),
+    ("use_cuda_malloc_async_allocator", True),
+    ("use_cuda_managed_memory", True),
+    ("use_stream_safe_cuda_allocator", False),
+    ("use_system_allocator", True),
+    ("use_virtual_memory_auto_growth", True),
+)
+
+
+@dataclass(frozen=True)
+class Build:
+    """An installed Paddle."""
+
+    version: str
+    has_cuda: bool
+    library: Path | None
+
+    @property
+    def is_supported(self) -> bool:
+        numbers = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+        return (2, 4) <= numbers < (4, 0) and self.library is not None
+
+
+@dataclass(frozen=True)
+class _Attachment:
+    core: ctypes.c_void_p
+    adapter: ctypes.CDLL
+    settings: str
+
+
+_has_begun = False
+_attachment: _Attachment | None = None
+_obstacle: str | None = None
+
+
+def find(folder: Path | None = None) -> Build | None:
+    """The Paddle in that package folder, or else the one that would be imported."""
+    if folder is None:
+        spec = importlib.util.find_spec("paddle")
+        return find(Path(spec.origin).parent) if spec and spec.origin else None
+    facts = {}
+    for path in (folder / "version/__init__.py", folder / "version.py"):
+        if path.exists():
+            with contextlib.suppress(ImportError):  # another package of this name
+                facts = runpy.run_path(str(path))
+    if "full_version" not in facts:
+        return None
+    has_cuda = str(facts.get("cuda_version"))[:1].isdigit()
+    return Build(facts["full_version"], has_cuda, next(folder.glob("*/libpaddle.so"), None))
+
+
+def install(**settings: object) -> None:
+    """Imports Paddle, with Tessalloc as its GPU allocator. Call it before `import paddle`.
+
+    `settings` override TESSALLOC_CONF key by key. Calling it again is harmless.
+    """
+    text = _core.settings_text(settings)
+    if "paddle" not in sys.modules:
+        build = find()
+        if build is None:
+            raise TessallocError("Paddle is not installed. Run: pip install paddlepaddle-gpu")
+        with _attaching(build, text):
+            importlib.import_module("paddle")
+    elif not _has_begun or (text and _attachment and text != _attachment.settings):
+        raise TessallocError(
+            "it is too late to install Tessalloc or to change its settings: Paddle has been "
+            "imported. Call tessalloc.paddle.install() first, or start the script with "
+            "`tessalloc run` and put the settings in TESSALLOC_CONF"
+        )
+
+
+def import_attached(load: Callable[[ModuleType], None], module: ModuleType) -> None:
+    """For the import hook: loads the package `paddle` with Tessalloc in place."""
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_attaching(find(Path(module.__file__ or "").parent)))
+        except (TessallocError, ValueError) as error:
+            # Not an Exception: `try: import paddle` must not let the job run on without Tessalloc.
+            raise SystemExit(f"tessalloc: error: {error}") from None
+        load(module)
+
+
+def is_in_use() -> bool:
+    """Whether Paddle's GPU cache has been replaced, which happens at its first tensor."""
+    return bool(_attachment and _attachment.adapter.tessalloc_paddle_is_serving())
+
+
+def stats(device: int | None = None) -> dict[str, int]:
+    """Tessalloc's own figures for a device, by default Paddle's current one."""
+    _check_service()
+    if _attachment is None or _obstacle:
+        raise TessallocError(f"Paddle is not on Tessalloc: {_obstacle or 'it was never attached'}")
+    if device is None:
+        device = _current_gpu()
+    out = _core.Stats()
+    status = _core.library().tessalloc_get_stats(
+        _attachment.core, device, ctypes.byref(out), ctypes.sizeof(out)
+    )
+    _core.check(status)
+    return out.figures()
+
+
+@contextlib.contextmanager
+def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
+    """Goes around the import of Paddle."""
+    global _has_begun, _attachment
+    if _has_begun or build is None:
+        yield
+        return
+    if build.has_cuda and build.is_supported and _attachment is None:
+        _attachment = _load_adapter(build, settings)
+    _has_begun = True
+    try:
+        yield
+    except BaseException:
+        _has_begun = False  # the import may be tried again
+        raise
+    if not build.is_supported:
+        _give_up(f"Tessalloc supports Paddle 2.4 to 3, not {build.version}")
+        return
+    from tessalloc import _watch_paddle
+
+    _watch_paddle.begin()
+    if _attachment:
+        _begin_on_gpu(_attachment, build)
+
+
+def _load_adapter(build: Build, settings: str) -> _Attachment:
+    core = _core.create(settings)
+    launch.record_if_asked(core)
+    # See Note [Attaching to Paddle].
+    adapter = ctypes.CDLL(str(_core.packaged("lib/libtessalloc_paddle.so")), ctypes.RTLD_GLOBAL)
+    adapter.tessalloc_paddle_missing_symbol.restype = ctypes.c_char_p
+    adapter.tessalloc_paddle_attach(core, bytes(build.library or Path()))
+    return _Attachment(core, adapter, settings)
+
+
+def _begin_on_gpu(attachment: _Attachment, build: Build) -> None:
+    from tessalloc import _share_paddle
+
+    if symbol := attachment.adapter.tessalloc_paddle_missing_symbol():
+        _give_up(f"Paddle {build.version} does not export {symbol.decode()}")
+        return
+    _share_paddle.begin(attachment.core, is_in_use)
+    progress.report_to(attachment.core)
+    _check_service()
+    atexit.register(_check_service)  # a script may set a flag later
+
+
+def _check_service() -> None:
+    if _attachment is None or _obstacle:
+        return
+    import paddle
+
+    flags = paddle.framework.core.globals()
+    for name, value in _OTHER_ALLOCATORS:
+        flag = f"FLAGS_{name}"
+        is_in_force = name == "use_system_allocator" or not is_in_use()
+        if is_in_force and flag in flags and flags[flag] == value:
+            _give_up(f"{flag} is {value}")
+            return
+    if not is_in_use() and paddle.framework.core.device_memory_stat_peak_value("Reserved", 0):
+        _give_up(f"Paddle {paddle.__version__} did not let its cache be replaced")
+
+
+def _give_up(obstacle: str) -> None:
+    global _obstacle
+    _obstacle = obstacle
+    print(f"tessalloc: warning: {obstacle}, so Paddle keeps its own allocator", file=sys.stderr)
+
+
+def _current_gpu() -> int:
+    import paddle
+
+    kind, _, number = paddle.device.get_device().partition(":")
+    return int(number) if kind == "gpu" else 0
