@@ -104,8 +104,9 @@ int cudaStreamIsCapturing(void* stream, int* status) {
   return cudaStreamGetCaptureInfo(stream, status, nullptr);
 }
 
-int cudaGraphGetNodes(void* handle, void**, size_t* count) {
+int cudaGraphGetNodes(void* handle, const void** nodes, size_t* count) {
   return with_graph("cudaGraphGetNodes", handle, [&](Machine&, int, const Graph& graph) {
+    for (size_t i = 0; nodes && i < std::min(*count, graph.size()); ++i) nodes[i] = &graph[i];
     *count = graph.size();
     return kOk;
   });

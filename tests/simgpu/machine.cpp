@@ -193,6 +193,11 @@ Status Machine::synchronize_device(int device) {
   return kOk;
 }
 
+Status Machine::finish_blocking_streams(int device) {
+  drain(device, true);
+  return kOk;
+}
+
 Status Machine::submit(int current, void* stream, std::vector<Access> accesses,
                        std::function<void()> effect) {
   return with_stream(current, stream, [&](Stream& queue) {
@@ -322,10 +327,11 @@ void Machine::block_until(Point point) {
   --blocked_threads;
 }
 
-void Machine::drain(int device) {
+void Machine::drain(int device, bool only_blocking) {
   std::vector<Point> ends;
   for (Stream& stream : queues.streams()) {
-    if (stream.device == device) ends.push_back({&stream, stream.queued});
+    if (stream.device != device || (only_blocking && !stream.blocking)) continue;
+    ends.push_back({&stream, stream.queued});
   }
   for (const Point& end : ends) block_until(end);
 }

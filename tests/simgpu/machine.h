@@ -42,6 +42,8 @@ class Machine {
   Status query_stream(int current, void* handle);
   Status synchronize_stream(int current, void* handle);
   Status synchronize_device(int device);
+  // A synchronous copy runs on the legacy stream, which waits for these.
+  Status finish_blocking_streams(int device);
 
   // Queues work whose reads and writes are checked against the mappings and against pending work.
   Status submit(int current, void* stream, std::vector<Access> accesses,
@@ -85,7 +87,7 @@ class Machine {
   Status with_event(void* handle, const std::function<Status(Event&)>& action);
   Status refuse_captured(Capture& capture, const char* what, Status status = kIllegalInCapture);
   void block_until(Point point);
-  void drain(int device);
+  void drain(int device, bool only_blocking = false);
   void run_unless_held(Stream& stream) const;
 
   std::condition_variable_any released_;

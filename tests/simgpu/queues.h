@@ -42,6 +42,7 @@ struct Operation {
 struct Stream {
   int device = 0;
   bool destroyed = false;
+  bool blocking = false;  // made by the runtime without cudaStreamNonBlocking
   bool stuck = false;
   uint64_t queued = 0;
   uint64_t finished = 0;
@@ -60,7 +61,7 @@ struct Event {
 };
 
 // Streams and their pending work. No stream synchronises implicitly with another, which is the
-// strictest case and the one of PyTorch's streams.
+// strictest case and the one of PyTorch's streams. Only cudaMemcpy waits for `blocking` ones.
 class Queues {
  public:
   explicit Queues(int devices);

@@ -167,6 +167,8 @@ int cudaMemcpyPeerAsync(void* to, int, const void* from, int, size_t size, void*
   });
 }
 int cudaMemcpy(void* to, const void* from, size_t size, int kind) {
+  call("cudaMemcpy",
+       [](Machine& machine, int device) { return machine.finish_blocking_streams(device); });
   const int status = cudaMemcpyAsync(to, from, size, kind, nullptr);
   return status != kOk ? status : cuStreamSynchronize(nullptr);
 }
@@ -184,14 +186,18 @@ int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   *greatest = -5;
   return kOk;
 }
-int cudaStreamCreate(void** out) {
+int cudaStreamCreateWithFlags(void** out, unsigned flags) {
   return call("cudaStreamCreate", [&](Machine& machine, int device) {
-    *out = &machine.queues.create_stream(device);
+    Stream& stream = machine.queues.create_stream(device);
+    stream.blocking = (flags & cudaStreamNonBlocking) == 0;
+    *out = &stream;
     return kOk;
   });
 }
-int cudaStreamCreateWithFlags(void** out, unsigned) { return cudaStreamCreate(out); }
-int cudaStreamCreateWithPriority(void** out, unsigned, int) { return cudaStreamCreate(out); }
+int cudaStreamCreate(void** out) { return cudaStreamCreateWithFlags(out, cudaStreamDefault); }
+int cudaStreamCreateWithPriority(void** out, unsigned flags, int) {
+  return cudaStreamCreateWithFlags(out, flags);
+}
 int cudaStreamDestroy(CUstream stream) { return cuStreamDestroy(stream); }
 int cudaStreamGetPriority(void*, int* out) { return *out = 0; }
 int cudaStreamQuery(void* stream) {

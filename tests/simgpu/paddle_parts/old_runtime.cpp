@@ -38,6 +38,11 @@ int cudaFuncGetAttributes(void* out, const void*) {
   return 0;
 }
 
+int cudaGetFuncBySymbol(const void** out, const void* symbol) {
+  *out = symbol;
+  return 0;
+}
+
 const char* cudaGetErrorName(CUresult error) {
   const char* name = nullptr;
   cuGetErrorName(error, &name);
@@ -55,11 +60,15 @@ int cudaGraphNodeGetType(CUgraphNode node, CUgraphNodeType* out) {
   return cuGraphNodeGetType(node, out);
 }
 
+int cudaGraphGetEdges(void*, void**, void**, size_t* count) {
+  *count = 0;
+  return 0;
+}
+
 // Paddle 2.4 does not load without these.
 #define UNSUPPORTED(name) \
   int name() { return cudaErrorNotSupported; }
 UNSUPPORTED(cudaGraphExecKernelNodeSetParams)
-UNSUPPORTED(cudaGraphGetEdges)
 UNSUPPORTED(cudaGraphKernelNodeGetParams)
 UNSUPPORTED(cudaHostGetDevicePointer)
 UNSUPPORTED(cudaLaunchHostFunc)
