@@ -5,6 +5,7 @@
 #include <string>
 
 #include "attach.h"
+#include "tessalloc/inspect.h"
 
 namespace tessalloc::paddle_ext {
 namespace {
@@ -17,6 +18,22 @@ tessalloc_gauge reserved_bytes(int device) {
   tessalloc_stats stats{};
   tessalloc_get_stats(core, device, &stats, sizeof stats);
   return stats.reserved_bytes[TESSALLOC_ALL];
+}
+
+// For the Python package.
+EXPORTED int tessalloc_paddle_holds(int device, const char* address) {
+  struct Search {
+    const char* address;
+    bool found;
+  } search{address, false};
+  const auto look = [](void* context, const tessalloc_segment_info* segment) {
+    Search& current = *static_cast<Search*>(context);
+    const auto* start = static_cast<const char*>(segment->address);
+    current.found |= start && start <= current.address && current.address < start + segment->bytes;
+  };
+  const tessalloc_snapshot_visitor visitor{look, nullptr, &search};
+  tessalloc_snapshot(core, device, {}, &visitor);
+  return search.found ? 1 : 0;
 }
 
 REPLACE(STAT_CURRENT, int64_t, current_value, const std::string& statistic, int device) {

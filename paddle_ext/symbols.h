@@ -11,7 +11,7 @@
   ALLOCATION "26AutoGrowthBestFitAllocatorC1ESt10shared_ptrINS1_9AllocatorEEmmbi"
 #define NEW_STREAM_SAFE \
   ALLOCATION            \
-      "23StreamSafeCUDAAllocatorC1ESt10shared_ptrINS1_9AllocatorEEN3phi8GPUPlaceEP11CUstream_stb"
+  "23StreamSafeCUDAAllocatorC1ESt10shared_ptrINS1_9AllocatorEEN3phi8GPUPlaceEP11CUstream_stb"
 #define STREAM_SAFE_ALLOCATE ALLOCATION "23StreamSafeCUDAAllocator12AllocateImplEm"
 #define STREAM_SAFE_RELEASE ALLOCATION "23StreamSafeCUDAAllocator11ReleaseImplERKN3phi5PlaceE"
 #define STREAM_SAFE_STREAM \

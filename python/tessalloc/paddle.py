@@ -166,25 +166,24 @@ def _begin_on_gpu(attachment: _Attachment, build: Build) -> None:
     if symbol := attachment.adapter.tessalloc_paddle_missing_symbol():
         _give_up(f"Paddle {build.version} does not export {symbol.decode()}")
         return
-    _share_paddle.begin(attachment.core, is_in_use)
+    _share_paddle.begin(attachment.adapter)
     progress.report_to(attachment.core)
     _check_service()
     atexit.register(_check_service)  # a script may set a flag later
 
 
 def _check_service() -> None:
-    if _attachment is None or _obstacle:
+    if _attachment is None or _obstacle or is_in_use():
         return
     import paddle
 
     flags = paddle.framework.core.globals()
     for name, value in _OTHER_ALLOCATORS:
         flag = f"FLAGS_{name}"
-        is_in_force = name == "use_system_allocator" or not is_in_use()
-        if is_in_force and flag in flags and flags[flag] == value:
+        if flag in flags and flags[flag] == value:
             _give_up(f"{flag} is {value}")
             return
-    if not is_in_use() and paddle.framework.core.device_memory_stat_peak_value("Reserved", 0):
+    if paddle.framework.core.device_memory_stat_peak_value("Reserved", 0):
         _give_up(f"Paddle {paddle.__version__} did not let its cache be replaced")
 
 
