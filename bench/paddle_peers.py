@@ -1,0 +1,36 @@
+"""Starts one program on the simulated GPU under each of the allocators that Paddle can have."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from simgpu import for_paddle
+
+DEFAULT, VIRTUAL, TESSALLOC = PEERS = ("auto_growth", "virtual memory", "Tessalloc")
+MEASURE = Path(__file__).with_name("paddle_measure.py")
+MIB = 2**20
+
+
+def run(
+    peer: str, arguments: Sequence[object], mib: int, settings: str = ""
+) -> subprocess.CompletedProcess[str]:
+    environment = os.environ | for_paddle.environment(mib=mib)
+    environment |= {
+        "TESSALLOC_CONF": settings,
+        "FLAGS_use_virtual_memory_auto_growth": str(int(peer == VIRTUAL)),
+        "FLAGS_gpu_allocator_retry_time": "1",  # or each OOM takes ten seconds
+    }
+    launcher = ["-m", "tessalloc", "run"] if peer == TESSALLOC else []
+    command = [sys.executable, *launcher, *map(str, arguments)]
+    return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
+
+
+def measure(peer: str, arguments: Sequence[object], mib: int) -> Any:
+    result = run(peer, [MEASURE, *arguments], mib)
+    if result.returncode != 0:
+        raise RuntimeError(f"{arguments} failed under {peer}:\n{result.stderr[-3000:]}")
+    return json.loads(result.stdout.splitlines()[-1])

@@ -1,0 +1,39 @@
+import os
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+
+collect_ignore = ["inside"]  # test_gpu.py runs them, in a process on the simulated GPU
+
+
+def run(*command, env=None):
+    clean = {key: value for key, value in os.environ.items() if key != "TESSALLOC_CONF"}
+    clean |= {"FLAGS_gpu_allocator_retry_time": "1", **(env or {})}
+    clean["PYTHONPATH"] = os.pathsep.join(
+        [clean["PYTHONPATH"], str(Path(__file__).parent / "inside")]
+    )
+    arguments = list(map(str, command))
+    return subprocess.run(arguments, env=clean, capture_output=True, text=True, timeout=600)
+
+
+def launch(*arguments, env=None):
+    return run(sys.executable, "-m", "tessalloc", "run", *arguments, env=env)
+
+
+def succeeded(result):
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert "simgpu: violation" not in result.stderr
+    return result.stdout
+
+
+@pytest.fixture
+def script(tmp_path):
+    def write(source):
+        path = tmp_path / "script.py"
+        path.write_text(textwrap.dedent(source))
+        return path
+
+    return write

@@ -1,0 +1,197 @@
+"""A stock GPU wheel of Paddle on the simulated GPU."""
+
+import json
+import math
+import sys
+from pathlib import Path
+
+import pytest
+from conftest import launch, run, succeeded
+
+import paddle_peers
+import paddleseg_case
+from paddle_peers import DEFAULT, MIB, TESSALLOC
+from simgpu.for_paddle import environment
+
+# Prints how often ten temporaries of one size reached cudaMalloc.
+COUNT_MALLOCS = """
+    from kernels import block, gpu
+    for _ in range(10):
+        block(8)
+    print(gpu.simgpu_calls(b"cudaMalloc"))
+"""
+
+
+def test_all_that_one_process_can_show():
+    inside = Path(__file__).with_name("inside")
+    options = ("-q", "-p", "no:cacheprovider", f"--confcutdir={inside}")
+    succeeded(launch("-m", "pytest", *options, inside, env=environment(mib=1024, devices=2)))
+
+
+def test_variables_alone_do_it_and_other_processes_load_nothing(script):
+    path = script("""
+        import subprocess, sys
+        import paddle
+        x = paddle.empty([1 << 20])
+        import tessalloc
+        print(tessalloc.stats()["live_bytes"], "torch" in sys.modules, flush=True)
+        subprocess.run([sys.executable, "-c", "print(open('/proc/self/maps').read())"], check=True)
+    """)
+    shell = 'eval "$("$0" -m tessalloc env --paddle)"; "$0" "$1"'
+    result = run("bash", "-ec", shell, sys.executable, path, env=environment())
+    figures, childs_memory = succeeded(result).split("\n", 1)
+    assert figures == f"{4 * MIB} False"
+    assert "[stack]" in childs_memory
+    assert "libtessalloc_paddle" not in childs_memory and "libtessalloc.so" not in childs_memory
+    assert "tessalloc:" not in result.stderr
+
+
+def test_install_with_settings_a_memory_limit_and_a_tensor_older_than_the_context(script):
+    path = script("""
+        import numpy as np, pytest, tessalloc
+        tessalloc.paddle.install(page_size="4MiB")
+        tessalloc.paddle.install()
+        with pytest.raises(tessalloc.TessallocError, match="too late"):
+            tessalloc.paddle.install(page_size="8MiB")
+        import paddle
+        from kernels import MIB, block, cuda, fill, gpu, verify
+
+        early = paddle.to_tensor(np.zeros(MIB // 2, "float32"))
+        assert gpu.simgpu_calls(b"cudaStreamCreate") == 0
+        assert cuda.memory_reserved() == 4 * MIB
+        gpu.simgpu_hold_work(1)
+        verify(fill(early, 1), 1)
+        del early
+        cuda.empty_cache()
+
+        block(200)
+        with pytest.raises(MemoryError, match="256.00 MiB allowed"):
+            block(300)
+    """)
+    succeeded(run(sys.executable, path, env=environment() | {"FLAGS_gpu_memory_limit_mb": "256"}))
+
+
+@pytest.mark.parametrize(
+    "flag", ["FLAGS_use_stream_safe_cuda_allocator=0", "FLAGS_use_virtual_memory_auto_growth=1"]
+)
+def test_another_allocator_of_paddles_is_named_and_left_caching(script, flag):
+    name, value = flag.split("=")
+    result = launch(script(COUNT_MALLOCS), env=environment() | {name: value})
+    assert int(succeeded(result)) <= 1
+    assert result.stderr.count(f"{name} is {value == '1'}, so Paddle keeps its own allocator") == 1
+
+
+def test_an_unknown_version_is_named_and_left_caching(script):
+    pretence = """
+    import dataclasses, pytest, tessalloc
+    build = dataclasses.replace(tessalloc.paddle.find(), version="4.0.0")
+    tessalloc.paddle.find = lambda: build
+    tessalloc.paddle.install()
+    with pytest.raises(tessalloc.TessallocError, match="not 4.0.0"):
+        tessalloc.stats()
+    """
+    result = run(sys.executable, script(pretence + COUNT_MALLOCS), env=environment())
+    assert int(succeeded(result)) == 1
+    assert "not 4.0.0, so Paddle keeps its own allocator" in result.stderr
+
+
+def test_a_bad_setting_stops_the_import(script):
+    path = script("""
+        import os
+        os.environ["TESSALLOC_CONF"] = "spil:1GiB"
+        try:
+            import paddle
+        except Exception:
+            pass
+    """)
+    result = launch(path, env=environment())
+    assert result.returncode == 1
+    assert "tessalloc: error:" in result.stderr and "spil" in result.stderr
+
+
+def test_spilled_tensors_come_back_unless_a_loader_copies_to_the_device(script, tmp_path):
+    path = script("""
+        import time
+        import paddle
+        from kernels import block, fill, gpu, verify
+        from test_progress import Rows
+
+        class Many(Rows):
+            def __len__(self):
+                return 40
+
+        model = paddle.nn.Linear(8, 8)
+        optimizer = paddle.optimizer.SGD(parameters=model.parameters())
+        for pinned in (True, False):
+            loader = paddle.io.DataLoader(Many())
+            loader.pin_memory = pinned
+            for step, (x, _) in enumerate(loader):
+                if step == 2:
+                    peak = block(230)
+                    survivor = fill(block(100), 1)
+                    assert gpu.simgpu_host_used() > 0
+                    del peak
+                    time.sleep(0.5)  # until the loader's queue is full
+                optimizer.step()
+                if step == 2:
+                    print(gpu.simgpu_host_used() > 0)
+                    verify(survivor, 1)
+                    del survivor
+    """)
+    trace = tmp_path / "job.trace"
+    settings = environment(mib=256) | {"TESSALLOC_CONF": "spill:256MiB"}
+    result = launch("--record", trace, path, env=settings)
+    assert succeeded(result).split() == ["False", "True"]
+    assert "stay spilled" in result.stderr
+
+    replay = json.loads(
+        succeeded(run(sys.executable, "-m", "tessalloc", "replay", "--json", trace))
+    )
+    assert 330 * MIB < replay["peak_live_bytes"] < 331 * MIB
+
+
+def test_only_a_tensor_of_the_system_allocator_goes_to_another_process(script):
+    path = script("""
+        import pickle, subprocess, sys
+        import numpy as np, paddle, pytest, tessalloc
+
+        if sys.argv[1:]:
+            dense = paddle.framework.core.LoDTensor._new_shared_cuda(pickle.load(sys.stdin.buffer))
+            print(np.unique(np.array(dense)))
+        else:
+            ours = [paddle.full([1000], 5) for _ in range(2)]
+            with pytest.raises(tessalloc.TessallocError, match="FLAGS_use_system_allocator"):
+                ours[1].value().get_tensor()._share_cuda()
+            paddle.set_flags({"FLAGS_use_system_allocator": True})
+            shared = paddle.to_tensor(np.full(1000, 1))
+            paddle.set_flags({"FLAGS_use_system_allocator": False})
+            message = pickle.dumps(shared.value().get_tensor()._share_cuda())
+            subprocess.run([sys.executable, __file__, "receive"], input=message, check=True)
+            del shared
+            assert paddle.device.cuda.memory_reserved() == tessalloc.stats()["reserved_bytes"]
+    """)
+    result = launch(path, env=environment() | {"TESSALLOC_CONF": "segments:plain"})
+    assert succeeded(result).strip() == "[1]"
+
+
+def test_a_variable_size_loop_needs_little_more_than_its_live_peak():
+    arguments = ["sequences", "--pending"]
+    roomy = paddle_peers.measure(TESSALLOC, arguments, 24576)
+    assert roomy["reserved"] <= 1.05 * roomy["live"]
+    tight = paddle_peers.measure(TESSALLOC, arguments, math.floor(1.02 * roomy["live"] / MIB))
+    assert tight["fits"]
+
+
+@pytest.mark.parametrize(
+    ("peer", "mib", "settings", "expected"),
+    [
+        (DEFAULT, 12288, "", ("MemoryError", "aborts on BadAlloc")),
+        (TESSALLOC, 12288, "", "finished 3 steps"),
+        (TESSALLOC, 11264, "", "MemoryError, verdict too_large"),
+        (TESSALLOC, 11264, "spill:1GiB", "finished 3 steps"),
+    ],
+)
+def test_paddlesegs_unet3plus(peer, mib, settings, expected):
+    result = paddle_peers.run(peer, [paddleseg_case.TRAIN, "--epochs", 1], mib, settings)
+    assert paddleseg_case.outcome(result).startswith(expected)
+    assert "simgpu: violation" not in result.stderr
