@@ -9,7 +9,6 @@ import functools
 from typing import Any
 
 import paddle
-
 from tessalloc._core import TessallocError
 
 

@@ -20,6 +20,7 @@ _WAITS = (
     "/torch/utils/data/_utils/pin_memory.py",  # which touches host memory only
     "/torch/_inductor/compile_worker/subproc_pool.py",
     "/dataloader/dataloader_iter.py",  # Paddle's, which itself touches host memory only
+    "/tessalloc/host/reporter.py",
 )
 # Native threads that submit nothing by themselves. Unnamed ones are taken for OpenMP's and BLAS's.
 _QUIET_THREADS = (

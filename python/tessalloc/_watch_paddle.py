@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-
-from tessalloc import _spill
+from tessalloc import _spill, progress
 from tessalloc._passes import Pass, Passes, Source
+from tessalloc.host import workers
 
 _passes = Passes()
 # Kept beside the objects, which are pickled and copied.
@@ -35,7 +35,7 @@ def _counting(update: Callable[..., Any]) -> Callable[..., Any]:
     return update_and_note
 
 
-def _watch_optimizers(kind: type) -> None:
+def _watch_optimizers(kind: Any) -> None:
     for name in vars(kind).keys() & {"step", "minimize"}:
         setattr(kind, name, _counting(getattr(kind, name)))
     for subclass in kind.__subclasses__():
@@ -43,7 +43,7 @@ def _watch_optimizers(kind: type) -> None:
 
 
 def _watch_later_optimizers(base: Any) -> None:
-    def watch(kind: Any, **options: Any) -> None:
+    def watch(kind: Any, /, **options: Any) -> None:
         super(base, kind).__init_subclass__(**options)
         _watch_optimizers(kind)
 
@@ -68,7 +68,12 @@ def _watch_batches(kind: Any) -> None:
 
     @functools.wraps(fetch)
     def fetch_and_note(iterator: Any) -> Any:
-        batch = fetch(iterator)
+        try:
+            batch = fetch(iterator)
+        except StopIteration:
+            workers.purge_idle(iterator, "_indices_queues")
+            raise
+        progress.detected_batch()
         if current := _current.get(iterator):
             _passes.note_batch(current, paddle.is_grad_enabled())
         return batch
@@ -82,7 +87,7 @@ def _watch_passes() -> None:
     @functools.wraps(start)
     def start_and_note(loader: Any) -> Any:
         iterator = start(loader)
-        _watch_batches(type(iterator))
+        _watch_batches(iterator.__class__)
         if id(loader) not in _sources:
             _sources[id(loader)] = Source()
             weakref.finalize(loader, _sources.pop, id(loader))

@@ -19,6 +19,8 @@ from types import ModuleType
 from tessalloc import _core, launch, progress
 from tessalloc._core import TessallocError
 
+_NOT_INSTALLED = "Paddle is not installed. Run: pip install paddlepaddle-gpu"
+_UNSUPPORTED = "Tessalloc supports Paddle 2.4 to 3, not {}"
 # Each of these values takes Paddle off the cache that Tessalloc replaces.
 _OTHER_ALLOCATORS = (
     ("allocator_strategy", "naive_best_fit"),
@@ -74,6 +76,20 @@ def find(folder: Path | None = None) -> Build | None:
     return Build(facts["full_version"], has_cuda, next(folder.glob("*/libpaddle.so"), None))
 
 
+def refusal() -> str | None:
+    """Why the installed Paddle's GPU tensors would not be Tessalloc's, without importing it."""
+    build = find()
+    if build is None:
+        return _NOT_INSTALLED
+    if not build.is_supported:
+        return _UNSUPPORTED.format(build.version)
+    return (
+        None
+        if build.has_cuda
+        else f"Paddle {build.version} has no CUDA, so only the host tools work"
+    )
+
+
 def install(**settings: object) -> None:
     """Imports Paddle, with Tessalloc as its GPU allocator. Call it before `import paddle`.
 
@@ -83,7 +99,7 @@ def install(**settings: object) -> None:
     if "paddle" not in sys.modules:
         build = find()
         if build is None:
-            raise TessallocError("Paddle is not installed. Run: pip install paddlepaddle-gpu")
+            raise TessallocError(_NOT_INSTALLED)
         with _attaching(build, text):
             importlib.import_module("paddle")
     elif not _has_begun or (text and _attachment and text != _attachment.settings):
@@ -114,7 +130,8 @@ def stats(device: int | None = None) -> dict[str, int]:
     """Tessalloc's own figures for a device, by default Paddle's current one."""
     _check_service()
     if _attachment is None or _obstacle:
-        raise TessallocError(f"Paddle is not on Tessalloc: {_obstacle or 'it was never attached'}")
+        cause = _obstacle or refusal() or "it was imported without Tessalloc, or with device:off"
+        raise TessallocError(f"Paddle's GPU tensors are not Tessalloc's: {cause}")
     if device is None:
         device = _current_gpu()
     out = _core.Stats()
@@ -132,7 +149,8 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
     if _has_begun or build is None:
         yield
         return
-    if build.has_cuda and build.is_supported and _attachment is None:
+    wants_gpu = build.has_cuda and _core.switches(settings).device
+    if wants_gpu and build.is_supported and _attachment is None:
         _attachment = _load_adapter(build, settings)
     _has_begun = True
     try:
@@ -141,7 +159,7 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
         _has_begun = False  # the import may be tried again
         raise
     if not build.is_supported:
-        _give_up(f"Tessalloc supports Paddle 2.4 to 3, not {build.version}")
+        _give_up(_UNSUPPORTED.format(build.version))
         return
     from tessalloc import _watch_paddle
 
@@ -167,7 +185,7 @@ def _begin_on_gpu(attachment: _Attachment, build: Build) -> None:
         _give_up(f"Paddle {build.version} does not export {symbol.decode()}")
         return
     _share_paddle.begin(attachment.adapter)
-    progress.report_to(attachment.core)
+    progress.report_to(attachment.core, "paddle")
     _check_service()
     atexit.register(_check_service)  # a script may set a flag later
 
