@@ -7,7 +7,6 @@ import time
 from random import Random
 
 import paddle
-
 import simgpu
 from paddle_workloads import WORKLOADS
 

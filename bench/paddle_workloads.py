@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from random import Random
 
 import numpy as np
+from paddle.nn import functional
+
 import paddle
 from paddle import nn
-from paddle.nn import functional
 
 EPOCHS = 3
 STEPS = 16

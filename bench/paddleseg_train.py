@@ -8,9 +8,10 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-import paddle
 from paddleseg import core, datasets, models, transforms
 from PIL import Image
+
+import paddle
 
 IMAGES = 3
 

@@ -6,10 +6,10 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import launch, run, succeeded
 
 import paddle_peers
 import paddleseg_case
+from conftest import launch, run, succeeded
 from paddle_peers import DEFAULT, MIB, TESSALLOC
 from simgpu.for_paddle import environment
 

@@ -16,7 +16,7 @@ def _installed(package: str, path: str) -> Path:
     return Path(str(importlib.metadata.distribution(package).locate_file(path)))
 
 
-def cuda_include_dirs() -> list[Path]:
+def _cuda_include_dirs() -> list[Path]:
     return [
         _installed(f"nvidia-cuda-{part}-cu12", f"nvidia/cuda_{part}/include")
         for part in ("runtime", "nvcc")
@@ -27,7 +27,7 @@ def cuda_include_dirs() -> list[Path]:
 def _build() -> list[Path]:
     # The headers are those of the first environment to build it, and the same in all.
     if not (_FOLDER / "libsimgpu_paddle.so").exists():
-        includes = ";".join(map(str, cuda_include_dirs()))
+        includes = ";".join(map(str, _cuda_include_dirs()))
         options = ("-DCMAKE_CXX_FLAGS=-O1", f"-DTESSALLOC_CUDA_INCLUDE={includes}")
         command = ("cmake", "-S", Path(__file__).parent, "-B", _FOLDER, *options)
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)

@@ -3,7 +3,6 @@
 import ctypes
 
 import paddle
-
 import simgpu
 
 MIB = 2**20

@@ -1,8 +1,8 @@
 import contextlib
 
 import pytest
-from paddle.device.cuda.graphs import CUDAGraph
 from kernels import MIB, address, block, cuda, fill, gpu, verify
+from paddle.device.cuda.graphs import CUDAGraph
 
 import tessalloc
 
@@ -90,7 +90,7 @@ def test_a_capture_on_a_scripts_stream():
 
 def test_a_refused_second_capture_leaves_the_first_open():
     with capturing() as graph:
-        with pytest.raises((OSError, RuntimeError, SystemError), match="(?i)captur"):
+        with pytest.raises((OSError, RuntimeError, SystemError), match=r"(?i)captur"):
             CUDAGraph().capture_begin()
         result = fill(block(50), 1)
         assert tessalloc.stats()["live_bytes"] >= 50 * MIB

@@ -1,10 +1,10 @@
 import contextlib
 
 import numpy as np
-import paddle
 import pytest
 from kernels import MIB, block, cuda, fill, verify
 
+import paddle
 import tessalloc
 
 

@@ -2,10 +2,10 @@ import ctypes
 import os
 
 import numpy as np
-import paddle
 import pytest
 from kernels import MIB, block, cuda, fill, gpu, verify
 
+import paddle
 import tessalloc
 
 
