@@ -31,12 +31,15 @@ def memory_rows(name: str, seed: int) -> list[list[object]]:
     ]
 
 
-def time_row(name: str, seed: int, bystanders: int, repeats: int) -> list[object]:
+def time_row(name: str, bystanders: int, options: argparse.Namespace) -> list[object]:
     """Runs take turns, and each step counts with its shortest time: noise only ever adds."""
-    arguments = [name, "--seed", seed, "--bystanders", bystanders]
+    arguments = [name, "--seed", options.seed, "--bystanders", bystanders]
     runs = [
-        {peer: measure(peer, arguments, ROOMY_MIB)["step_seconds"] for peer in PEERS}
-        for _ in range(repeats)
+        {
+            peer: measure(peer, arguments, ROOMY_MIB, options.settings)["step_seconds"]
+            for peer in PEERS
+        }
+        for _ in range(options.repeats)
     ]
     seconds = {}
     for peer in PEERS:
@@ -55,7 +58,8 @@ def main() -> None:
     parser.add_argument("suite", choices=("memory", "time"))
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--seed", type=int, default=1)
-    parser.add_argument("--repeats", type=int, choices=range(1, 100), default=5, metavar="N")
+    parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N")
+    parser.add_argument("--settings", default="", help="TESSALLOC_CONF for the timed runs")
     options = parser.parse_args()
     version = importlib.metadata.version("paddlepaddle-gpu")
     print(f"Paddle {version} on the simulated GPU (real allocation, no arithmetic)\n")
@@ -65,7 +69,7 @@ def main() -> None:
         if options.suite == "memory":
             rows += memory_rows(name, options.seed)
         else:
-            rows += [time_row(name, options.seed, count, options.repeats) for count in BYSTANDERS]
+            rows += [time_row(name, count, options) for count in BYSTANDERS]
     if options.suite == "memory":
         print_table(["loop", "live MiB", "allocator", "reserved, roomy", "first fits at"], rows)
     else:

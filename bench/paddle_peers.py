@@ -29,8 +29,8 @@ def run(
     return subprocess.run(command, env=environment, capture_output=True, text=True, timeout=900)
 
 
-def measure(peer: str, arguments: Sequence[object], mib: int) -> Any:
-    result = run(peer, [MEASURE, *arguments], mib)
+def measure(peer: str, arguments: Sequence[object], mib: int, settings: str = "") -> Any:
+    result = run(peer, [MEASURE, *arguments], mib, settings)
     if result.returncode != 0:
         raise RuntimeError(f"{arguments} failed under {peer}:\n{result.stderr[-3000:]}")
     return json.loads(result.stdout.splitlines()[-1])
