@@ -43,7 +43,8 @@ extern "C" void __gmon_start__() {
   const char* tables = std::getenv("SIMGPU_STATIC_RUNTIMES");  // NOLINT(concurrency-mt-unsafe)
   Dl_info library;
   if (!tables || !dladdr(__builtin_return_address(0), &library)) return;
-  const std::string path = std::string(tables) + '/' + basename(library.dli_fname) + ".txt";
+  const std::string file = library.dli_fname;
+  const std::string path = std::string(tables) + '/' + file.substr(file.rfind('/') + 1) + ".txt";
   std::FILE* table = std::fopen(path.c_str(), "re");
   if (!table) return;
   std::array<char, 128> line = {};
