@@ -28,6 +28,7 @@ if(TESSALLOC_BUILD_SIMGPU OR TESSALLOC_BUILD_TESTS OR TESSALLOC_BUILD_BENCH)
   include(cmake/InstalledTorch.cmake)
 endif()
 add_subdirectory(allocator)
+add_subdirectory(paddle_ext)
 
 if(TESSALLOC_BUILD_SIMGPU OR TESSALLOC_BUILD_TESTS)
   add_subdirectory(tests/simgpu)

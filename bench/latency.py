@@ -9,11 +9,13 @@ from collections import defaultdict
 import machine
 import recordings
 from machine import Figures
-from peers import DEFAULT, TESSALLOC, print_table
+from peers import DEFAULT, RMM, TESSALLOC, print_table
 
 
 def _run(peer: str, *traces: object) -> list[Figures]:
     flags = ("--benchmark_format=json", "--benchmark_min_time=0.05")
+    if peer == RMM:  # its free list is linear, and 100,000 live blocks would take minutes
+        flags += ("--benchmark_filter=-live:100000",)
     command = [machine.program("latency"), peer, *map(str, traces), *flags]
     runs = json.loads(subprocess.check_output(command, env=machine.variables(peer)))["benchmarks"]
     return [run for run in runs if not run.get("error_occurred")]
@@ -69,7 +71,7 @@ def show(results: Figures) -> None:
 
     def tails(runs: list[Figures] | None) -> str:
         if not runs:
-            return "too slow to set up"
+            return "too slow"
         return " / ".join(f"{statistics.median(run[key] for run in runs):,.0f}" for key in runs[0])
 
     names = list(next(iter(results["traces"].values())))

@@ -2,13 +2,15 @@
 
 import os as _os
 
+from tessalloc import paddle as paddle
 from tessalloc import torch as torch
 from tessalloc._core import TessallocError
+from tessalloc._frameworks import stats
 from tessalloc.host import reporter as _reporter
 from tessalloc.host.malloc import host_stats
 from tessalloc.progress import epoch_end, phase, step_end
 from tessalloc.shared.shared_list import SharedList
-from tessalloc.torch import install, stats
+from tessalloc.torch import install
 
 __all__ = [
     "SharedList",

@@ -123,6 +123,12 @@ def create(settings: str) -> ctypes.c_void_p:
     return allocator
 
 
+def stats(core: ctypes.c_void_p | int, device: int) -> dict[str, int]:
+    out = Stats()
+    check(library().tessalloc_get_stats(core, device, ctypes.byref(out), ctypes.sizeof(out)))
+    return out.figures()
+
+
 def settings_text(settings: dict[str, object]) -> str:
     """Checks `settings`, and TESSALLOC_CONF with them, and writes them as the core reads them."""
     for key, value in settings.items():

@@ -23,12 +23,7 @@ _current: "weakref.WeakKeyDictionary[Any, Pass]" = weakref.WeakKeyDictionary()
 
 
 class _Steps:
-    """Counts the steps of one optimizer, since a loop may have several, and they may wrap each
-    other. Another takes over when it steps first after a batch, or twice in a row."""
-
     def __init__(self) -> None:
-        self._counted: int | None = None
-        self._passed_over: set[int] = set()
         self._began: set[int] = set()
 
     def before(self, optimizer: object, *_: object) -> None:
@@ -40,13 +35,7 @@ class _Steps:
         if torch.compiler.is_compiling() or id(optimizer) not in self._began:
             return
         self._began.remove(id(optimizer))
-        takes_over = _passes.has_new_batch() or id(optimizer) in self._passed_over
-        if takes_over or self._counted in (None, id(optimizer)):
-            self._counted = id(optimizer)
-            self._passed_over.clear()
-            _passes.note_step()
-        else:
-            self._passed_over.add(id(optimizer))
+        _passes.note_optimizer_step(optimizer)
 
 
 def _length(loader: Any) -> int:

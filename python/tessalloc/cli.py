@@ -6,7 +6,7 @@ import signal
 import sys
 from pathlib import Path
 
-from tessalloc import _core, _shim, launch, replay
+from tessalloc import _core, _shim, launch, paddle, replay
 
 
 def _count(text: str) -> int:
@@ -35,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
             action="store_true",
             help="do not give other libraries idle pages when they run short",
         )
+    env.add_argument("--paddle", action="store_true", help="also check the installed Paddle")
     run.add_argument("--record", type=Path, metavar="FILE", help="write a trace, one for each rank")
     run.add_argument("program", metavar="SCRIPT", help="or -m MODULE, or a command on the PATH")
 
@@ -91,6 +92,8 @@ def _dispatch(arguments: list[str]) -> int:
     elif options.command == "build":
         print(next(iter(_shim.build_all()), None) or _shim.build())
     elif options.command == "env":
+        if options.paddle and (refusal := paddle.refusal()):
+            print(f"tessalloc: warning: {refusal}", file=sys.stderr)
         print(launch.exports(not options.no_retry), end="")
     elif options.command == "doctor":
         from tessalloc import doctor

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tessalloc import _core, _driver, _shim, launch
+from tessalloc import _core, _driver, _shim, launch, paddle
 from tessalloc._core import TessallocError
 from tessalloc._sizes import format_size
 from tessalloc.host import diagnosis, malloc, sampling
@@ -67,9 +67,12 @@ def _torch() -> Iterator[Finding]:
 
 
 def _frameworks() -> Iterator[Finding]:
+    if build := paddle.find():
+        refusal = paddle.refusal()
+        yield Finding(WARNING if refusal else OK, "framework", refusal or f"Paddle {build.version}")
     if importlib.util.find_spec("torch"):
         yield from _torch()
-    else:
+    elif not build:
         cure = f'Run: pip install "torch=={_shim.SUPPORTED[-1]}.*"'
         yield Finding(WARNING, "framework", f"none is installed. {cure}")
 

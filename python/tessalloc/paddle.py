@@ -132,14 +132,7 @@ def stats(device: int | None = None) -> dict[str, int]:
     if _attachment is None or _obstacle:
         cause = _obstacle or refusal() or "it was imported without Tessalloc, or with device:off"
         raise TessallocError(f"Paddle's GPU tensors are not Tessalloc's: {cause}")
-    if device is None:
-        device = _current_gpu()
-    out = _core.Stats()
-    status = _core.library().tessalloc_get_stats(
-        _attachment.core, device, ctypes.byref(out), ctypes.sizeof(out)
-    )
-    _core.check(status)
-    return out.figures()
+    return _core.stats(_attachment.core, _current_gpu() if device is None else device)
 
 
 @contextlib.contextmanager

@@ -13,7 +13,7 @@ class _Progress:
     """What the script says itself takes the place of what is detected."""
 
     def __init__(self) -> None:
-        self.core: ctypes.c_void_p | None = None
+        self.cores: dict[str, ctypes.c_void_p] = {}  # a Paddle job may import torch too
         self.script_ends_steps = False
         self.script_ends_epochs = False
         self.script_phases: list[str] = []
@@ -22,24 +22,22 @@ class _Progress:
 
     def end_step(self, epoch_fraction: float) -> None:
         self.last_progress = time.monotonic()
-        if self.core:
+        for core in self.cores.values():
             spilled = ctypes.c_size_t()
-            status = _core.library().tessalloc_end_step(
-                self.core, epoch_fraction, ctypes.byref(spilled)
-            )
+            status = _core.library().tessalloc_end_step(core, epoch_fraction, ctypes.byref(spilled))
             _core.check(status)
             if spilled.value:
-                _spill.bring_back(self.core)
+                _spill.bring_back(core)
 
     def end_epoch(self) -> None:
         malloc.purge()
-        if self.core:
-            _core.check(_core.library().tessalloc_end_epoch(self.core))
+        for core in self.cores.values():
+            _core.check(_core.library().tessalloc_end_epoch(core))
 
     def announce_phase(self) -> None:
-        if self.core:
+        for core in self.cores.values():
             name = self.script_phases[-1] if self.script_phases else self.detected_phase
-            _core.check(_core.library().tessalloc_set_phase(self.core, name.encode()))
+            _core.check(_core.library().tessalloc_set_phase(core, name.encode()))
 
 
 _progress = _Progress()
@@ -72,8 +70,8 @@ def phase(name: str) -> Iterator[None]:
         _progress.announce_phase()
 
 
-def report_to(core: ctypes.c_void_p) -> None:
-    _progress.core = core
+def report_to(core: ctypes.c_void_p, framework: str = "torch") -> None:
+    _progress.cores[framework] = core
     _progress.announce_phase()
 
 

@@ -1,6 +1,5 @@
 """Puts PyTorch on Tessalloc. torch is imported only when one of these functions is called."""
 
-import ctypes
 import functools
 import os
 import sys
@@ -50,6 +49,10 @@ def install(**settings: object) -> None:
     _install_for_host(text)
 
 
+def is_installed() -> bool:
+    return _installed_settings is not None
+
+
 def stats(device: int | None = None) -> dict[str, int]:
     """Tessalloc's own figures for a device, by default the current one."""
     if _installed_settings is None:
@@ -58,12 +61,7 @@ def stats(device: int | None = None) -> dict[str, int]:
 
     if device is None:
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    core, out = _shim.load().tessalloc_torch_core(), _core.Stats()
-    status = _core.library().tessalloc_get_stats(
-        core, device, ctypes.byref(out), ctypes.sizeof(out)
-    )
-    _core.check(status)
-    return out.figures()
+    return _core.stats(_shim.load().tessalloc_torch_core(), device)
 
 
 def _warn_once(text: str) -> None:

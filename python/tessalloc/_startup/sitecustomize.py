@@ -1,6 +1,6 @@
-"""Installs Tessalloc as soon as torch has been imported. `tessalloc run` puts it on PYTHONPATH.
+"""Installs Tessalloc as torch or Paddle is imported. `tessalloc run` puts it on PYTHONPATH.
 
-It imports neither until then, so that helper processes stay light and a script can still set
+It imports nothing until then, so that helper processes stay light and a script can still set
 CUDA_VISIBLE_DEVICES first.
 """
 
@@ -21,11 +21,14 @@ def _execute(spec: ModuleSpec | None) -> None:
         spec.loader.exec_module(module)
 
 
-def _install() -> None:
+def _import_tessalloc() -> ModuleType:
     if importlib.util.find_spec("tessalloc") is None:  # a child in another environment
         _execute(PathFinder.find_spec("tessalloc", [f"{_HERE}/../.."]))
-    import tessalloc
+    return importlib.import_module("tessalloc")
 
+
+def _install() -> None:
+    tessalloc = _import_tessalloc()
     try:
         tessalloc.install()
     except (tessalloc.TessallocError, ValueError) as error:
@@ -33,8 +36,8 @@ def _install() -> None:
         raise SystemExit(f"tessalloc: error: {error}") from None
 
 
-class _TorchWatcher:
-    """Lets the other finders find torch, and adds the installation to its loading."""
+class _FrameworkWatcher:
+    """Lets the other finders find a framework, and adds the installation to its loading."""
 
     def __init__(self) -> None:
         self._searching = False
@@ -42,7 +45,7 @@ class _TorchWatcher:
     def find_spec(
         self, name: str, _path: object = None, _target: object = None
     ) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
+        if name not in ("torch", "paddle") or self._searching:
             return None
         self._searching = True
         try:
@@ -53,13 +56,16 @@ class _TorchWatcher:
             load = spec.loader.exec_module
 
             def load_and_install(module: ModuleType) -> None:
-                load(module)
-                _install()
+                if name == "paddle":
+                    _import_tessalloc().paddle.import_attached(load, module)
+                else:
+                    load(module)
+                    _install()
 
             spec.loader.exec_module = load_and_install  # type: ignore[method-assign]
         return spec
 
 
-sys.meta_path.insert(0, _TorchWatcher())
+sys.meta_path.insert(0, _FrameworkWatcher())
 sys.path[:] = [path for path in sys.path if path != _HERE]
 _execute(PathFinder.find_spec("sitecustomize"))  # the one that this file hides

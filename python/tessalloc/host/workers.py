@@ -19,7 +19,7 @@ class _Purge:
         return _purge, ()
 
 
-def purge_idle(iterator: Any) -> None:
+def purge_idle(iterator: Any, queues: str = "_index_queues") -> None:
     if malloc.is_served() and not getattr(iterator, "_shutdown", True):
-        for indices in iterator._index_queues:
+        for indices in getattr(iterator, queues):
             indices.put(_Purge())
