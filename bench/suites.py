@@ -5,7 +5,6 @@ import contextlib
 import importlib
 import io
 import json
-import re
 
 import machine
 import simgpu
@@ -37,13 +36,11 @@ def tables(name: str, results: Figures, label: str) -> str:
 
 def write(name: str, results: Figures, label: str) -> None:
     page = DOCS / "benchmarks.md"
-    between_marks = re.compile(f"(?<=<!-- {name} -->\n).*?(?=<!-- end -->)", re.DOTALL)
-    text, found = between_marks.subn(
-        lambda _: f"{tables(name, results, label)}\n", page.read_text()
-    )
-    if not found:
+    before, start, rest = page.read_text().partition(f"<!-- {name} -->\n")
+    _, end, after = rest.partition("<!-- end -->")
+    if not end:
         raise SystemExit(f"{page} has no place marked for {name}")
-    page.write_text(text)
+    page.write_text(f"{before}{start}{tables(name, results, label)}\n{end}{after}")
     if plot := getattr(importlib.import_module(name), "plot", None):
         plot(results, label, DOCS / f"{name}.png")
 
