@@ -43,10 +43,11 @@ def test_the_preloaded_library_changes_no_other_lookup(script):
         with pytest.raises(AttributeError, match="undefined symbol: cuMemCreate"):
             ctypes.CDLL("libm.so.6").cuMemCreate
         assert neighbour.by_runtime(ctypes.c_size_t(1 << 40)) == {OUT_OF_MEMORY}
-        print(os.environ["LD_PRELOAD"].split(":")[1:])
+        print(*map(os.path.basename, os.environ["LD_PRELOAD"].split(":")))
     """)
     nested = ("run", "-m", "tessalloc", "run", path)
-    assert succeeded(cli(*nested, env=simgpu.environment())) == "['libcuda.so.1']\n"
+    preloaded = succeeded(cli(*nested, env=simgpu.environment())).split()
+    assert preloaded == ["libtessalloc_retry.so", "libtessalloc_jemalloc.so", "libcuda.so.1"]
 
 
 def test_the_headroom_is_kept_for_what_cannot_be_retried(python_on_gpu):
