@@ -153,7 +153,6 @@ int main(int argc, char** argv) {
   // A training process has threads. Until it does, glibc's mutexes skip their atomic operations.
   std::thread([] {}).join();
   peer = bench::open_peer(argv[1], 0).release();
-  // NOLINTBEGIN(clang-analyzer-cplusplus.NewDeleteLeaks): the library owns what is registered
   for (int i = 2; i < argc; ++i) {
     benchmark::RegisterBenchmark("trace", time_trace, argv[i])->Iterations(5)->UseRealTime();
   }
@@ -161,7 +160,6 @@ int main(int argc, char** argv) {
     benchmark::RegisterBenchmark("recording", compare_recording);
   }
   if (argc == 2) add_pairs();
-  // NOLINTEND(clang-analyzer-cplusplus.NewDeleteLeaks)
   benchmark::RunSpecifiedBenchmarks();
   return 0;
 }

@@ -23,7 +23,8 @@ class TorchPeer final : public Peer {
     size_t available = 0;
     size_t total = 0;
     C10_CUDA_CHECK(cudaMemGetInfo(&available, &total));
-    allocator.setMemoryFraction(std::min(1.0, static_cast<double>(limit) / total), 0);
+    allocator.setMemoryFraction(
+        std::min(1.0, static_cast<double>(limit) / static_cast<double>(total)), 0);
   }
   c10::DataPtr allocate(size_t bytes) override { return allocator_.allocate(bytes); }
   size_t peak_reserved() override {

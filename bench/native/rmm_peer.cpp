@@ -2,6 +2,11 @@
 // which cannot start on the simulated GPU.
 #include <c10/cuda/CUDAStream.h>
 
+// clang-tidy 14 cannot parse the attribute that RMM gives its namespace.
+#include <rmm/detail/export.hpp>
+#undef RMM_NAMESPACE
+#define RMM_NAMESPACE rmm
+
 #include <rmm/mr/device/cuda_memory_resource.hpp>
 #include <rmm/mr/device/pool_memory_resource.hpp>
 

@@ -49,8 +49,9 @@ def test_the_wheel_trains(wheel, script, tmp_path):
     site = tmp_path / "a site"
     succeeded(run(*PIP, "install", "--no-deps", "--target", site, wheel))
     job = script("""
-        import torch, tessalloc
+        import time, torch, tessalloc
         torch.nn.Linear(8, 8).cuda()(torch.empty(8, device="cuda")).sum().backward()
+        time.sleep(1)  # stock PyTorch too can abort if it exits while autograd wants the GIL
         on_jemalloc = tessalloc.host_stats()["jemalloc_bytes"] > 0
         print(tessalloc.__file__, torch.cuda.get_allocator_backend(), on_jemalloc)
     """)

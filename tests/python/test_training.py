@@ -175,6 +175,7 @@ def test_each_rank_and_child_leaves_a_trace_even_when_killed(script, tmp_path):
     (folder / "job.trace").write_text("an earlier run's")
     result = cli("run", "--record", folder / "job.trace", path, env=simgpu.environment())
     assert result.returncode == -signal.SIGKILL, result.stderr
+    (folder / "job.trace.host").unlink()  # the watchdog's, one for the whole job
     names = sorted(trace.name for trace in folder.iterdir())
     assert names == ["job.rank0.trace", "job.rank1.2.trace", "job.rank1.trace", "job.trace"]
     for trace in folder.iterdir():

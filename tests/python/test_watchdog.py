@@ -67,7 +67,7 @@ def test_workers_that_copy_the_dataset_are_sent_to_shared_list(watched, method):
     if __name__ == "__main__":
         in_workers(Dataset(f"{{index:200}}" for index in range(250_000)).read, "{method}")
     """
-    said = watched(source, "host_limit:250MiB")
+    said = watched(source, "host_limit:200MiB")
     assert (
         causes_in(said)[0] == "per-worker copies" and "garbage" not in said and "SharedList" in said
     )
