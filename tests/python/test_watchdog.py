@@ -30,6 +30,14 @@ WORKERS = """
             context.Process(target=work, args=(action, done), daemon=True).start()
             done.acquire()
 """
+HANG = """
+    if __name__ == "__main__":
+        import sys, time, tessalloc
+        time.sleep(1)
+        tessalloc.step_end()
+        print("hanging", file=sys.stderr, flush=True)
+        time.sleep(60)
+"""
 
 
 @pytest.fixture
@@ -37,13 +45,17 @@ def watched(script, tmp_path):
     """What the watchdog says, up to the first `until`, of a job that hangs after `source`."""
 
     def start(source, settings, until="no step for", prefix=(), **variables):
-        job = script(f"{source}\n    if __name__ == '__main__': __import__('time').sleep(60)\n")
+        job = script(source + HANG)
+        # On a slow machine it may call the job stalled while that is still building its memory up.
+        settled = "hanging" if "host_limit" in settings and until == "no step for" else ""
         variables |= {"TESSALLOC_CONF": f"stall:1s,{settings}"}
         assignments = [f"{name}={value}" for name, value in variables.items()]
         command = [*prefix, "env", *assignments, sys.executable, "-m", "tessalloc", "run", job]
         said = ""
         with subprocess.Popen(command, stderr=subprocess.PIPE, cwd=tmp_path) as process:
-            while until not in said and (more := process.stderr.read1()):
+            while not re.search(f"(?s){settled}.*{until}", said) and (
+                more := process.stderr.read1()
+            ):
                 said += more.decode()
             for each in (*psutil.Process(process.pid).children(True), process):
                 each.kill()
