@@ -42,6 +42,25 @@ TEST_F(Streams, FinishedMemoryChangesStreamsForFree) {
   EXPECT_EQ(stats().stream_waits, 0);
 }
 
+TEST_F(Streams, AFinishedBlockChangesStreamsWholeAndThenWithoutAnEvent) {
+  for (const size_t bytes : {64 * kKiB, 2 * kMiB}) {
+    start_busy(256 * kMiB);
+    const tessalloc_stream side = new_stream();
+    const tessalloc_stream third = new_stream();
+    drop(make(8 * bytes));
+    finish(kDefaultStream);
+    make(bytes, side);
+    const size_t calls = simgpu_calls("cuCtxGetCurrent");
+    make(bytes, side);
+    EXPECT_EQ(simgpu_calls("cuCtxGetCurrent"), calls);
+
+    drop(make(kKiB));  // which the next miss would fence, if it had to ask the streams
+    const size_t events = simgpu_calls("cuEventRecord");
+    make(bytes, third);
+    EXPECT_EQ(simgpu_calls("cuEventRecord"), events);
+  }
+}
+
 TEST_F(Streams, WithRoomToSpareStreamsAreNotSerialised) {
   start_busy(256 * kMiB);
   drop(make(64 * kMiB));

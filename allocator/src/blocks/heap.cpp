@@ -51,11 +51,24 @@ void Heap::adopt_finished(Stream& stream) {
   for_each_free_block(0, [&](Block* block) {
     if (block->mark.stream != &stream && block->mark.finished()) finished.push_back(block);
   });
-  for (Block* block : finished) {
-    unlist(block);
-    block->mark = {&stream, 0};
-    give(block);
+  for (Block* block : finished) adopt(block, stream);
+}
+
+Block* Heap::take_finished(size_t size, Stream& stream) {
+  Block* best = nullptr;
+  for (const auto& bins : bins_) {
+    Block* block = bins && !bins->empty() ? bins->find(size) : nullptr;
+    if (block && block->mark.finished() && (!best || block->size < best->size)) best = block;
   }
+  if (!best) return nullptr;
+  adopt(best, stream);
+  return take(size, stream);
+}
+
+void Heap::adopt(Block* finished, Stream& stream) {
+  unlist(finished);
+  finished->mark = {&stream, 0};
+  give(finished);
 }
 
 void Heap::drop_empty_bins() {

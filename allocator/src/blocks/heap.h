@@ -120,6 +120,9 @@ class Heap {
 
   // Hands the stream every free block that other streams have finished with.
   void adopt_finished(Stream& stream);
+  // As `take`, after handing the stream the one of those that fits best. All of it, since a stream
+  // that missed once is about to ask for more.
+  Block* take_finished(size_t size, Stream& stream);
 
   // Frees the bins of streams that have no free block.
   void drop_empty_bins();
@@ -200,6 +203,7 @@ class Heap {
   void list(Block* block);
   void unlist(Block* block);
   void make_hole(Block* block);
+  void adopt(Block* finished, Stream& stream);
 
   HeapId id_;
   tessalloc_pool pool_;

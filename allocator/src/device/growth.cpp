@@ -31,19 +31,32 @@ bool is_hoarded(Device& device, const Request& request) {
   return hoard > harmless;
 }
 
+// Inside the lock, like the next.
+size_t peak_with(const Device& device, const Request& request) {
+  return std::max(device.ledger.provided_peak(), device.ledger.common_bytes() + request.size);
+}
+
+bool is_scarce(const Device& device, const Request& request) {
+  return peak_with(device, request) > std::min(request.limit, device.traits.total_bytes) / 2;
+}
+
+// Spares the backing its survey of every page, which packs a little tighter.
+Block* take_from_other_streams(Device& device, const Request& request) {
+  const std::lock_guard lock(device.lock);
+  if (is_scarce(device, request)) return nullptr;
+  return device.heaps[own_heap(request.pool)].take_finished(request.size, request.stream);
+}
+
 // Learns what is free by now, and sets how far the device may grow before it remaps.
 void prepare(Device& device, Request& request) {
   std::unique_lock lock(device.lock);
-  Ledger& ledger = device.ledger;
-  const size_t peak = std::max(ledger.provided_peak(), ledger.common_bytes() + request.size);
-  request.allowance = device.with_slack(peak);
+  request.allowance = device.with_slack(peak_with(device, request));
+  const bool scarce = is_scarce(device, request);
   device.streams.refresh(&request.stream, false);
-  ledger.recycle_finished();
+  device.ledger.recycle_finished();
   // Blocks that stay with their streams keep last step's layout, which strands a percent or so.
   // Pooling them makes the other streams miss in turn, so it waits until memory is scarce.
-  if (request.pool == kLargePool && peak > std::min(request.limit, device.traits.total_bytes) / 2) {
-    device.heaps[kLargeHeap].adopt_finished(request.stream);
-  }
+  if (request.pool == kLargePool && scarce) device.heaps[kLargeHeap].adopt_finished(request.stream);
   if (!device.streams.any_unreachable(&request.stream) || !is_hoarded(device, request)) return;
   lock.unlock();
   wait_and_gather(device, &request.stream);
@@ -76,7 +89,9 @@ bool adopt_deferred(Device& device, const Request& request) {
 // Each stage costs the job more than the one before, and none drops the cache.
 Block* escalate(Device& device, Request request) {
   // What no other stream is using, and new pages.
+  if (Block* block = take_from_other_streams(device, request)) return block;
   prepare(device, request);
+  if (Block* block = take_from_other_streams(device, request)) return block;
   request.keep_free = device.headroom.bytes();
   if (Block* block = device.backing->supply(request)) return block;
 
