@@ -6,44 +6,19 @@ from pathlib import Path
 
 import machine
 import recordings
-from machine import Figures
-from peers import RMM, TESSALLOC, print_table
+from figures import Figures, capacity_cell, print_table, progress, safe_ratio
+from peers import RMM, TESSALLOC
 
 RATIOS = (
-    3,
-    2,
-    1.75,
-    1.5,
-    1.4,
-    1.3,
-    1.2,
-    1.16,
-    1.12,
-    1.08,
-    1.06,
-    1.04,
-    1.03,
-    1.02,
-    1.015,
-    1.01,
-    1.005,
+    *(3, 2, 1.75, 1.5, 1.4, 1.3, 1.2, 1.16, 1.12),
+    *(1.08, 1.06, 1.04, 1.03, 1.02, 1.015, 1.01, 1.005),
 )
-
-
-def _safe_ratio(fits: Callable[[float], bool]) -> float | None:
-    """The lowest from which every larger one tried also fits."""
-    safe = None
-    for ratio in RATIOS:
-        if not fits(ratio):
-            break
-        safe = ratio
-    return safe
 
 
 def _measure(replay: Callable[..., Figures], trace: Path, live: int) -> Figures:
     roomy = replay(trace, machine.ROOMY_MIB << 20)
     return {
-        "safe": _safe_ratio(lambda ratio: replay(trace, ratio * live)["fits"]),
+        "safe": safe_ratio(RATIOS, lambda ratio: replay(trace, ratio * live)["fits"]),
         "reserved": roomy["reserved"] / live,
     }
 
@@ -53,7 +28,7 @@ def measure(_options: Namespace) -> Figures:
     results: Figures = {name: {} for name in traces}
     with machine.saved(traces) as paths:
         for peer in machine.native_peers():
-            machine.progress(f"capacity: {peer}")
+            progress(f"capacity: {peer}")
             with machine.replayer(peer) as replay:
                 for name, trace in traces.items():
                     results[name][peer] = _measure(replay, paths[name], trace.peak_live_bytes)
@@ -62,8 +37,7 @@ def measure(_options: Namespace) -> Figures:
 
 def show(results: Figures) -> None:
     def cell(peer: str, figures: Figures) -> str:
-        safe = figures["safe"] or f"over {RATIOS[0]}"
-        return str(safe) if peer == RMM else f"{safe} ({figures['reserved']:.2f})"
+        return capacity_cell(RATIOS, figures, with_reserved=peer != RMM)
 
     rows = ([name, *map(cell, by_peer, by_peer.values())] for name, by_peer in results.items())
     print_table(["safe capacity (reserved, roomy)", *next(iter(results.values()))], rows)

@@ -9,10 +9,9 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-import machine
 import peers
-from machine import Figures
-from peers import DEFAULT, TESSALLOC, print_table
+from figures import Figures, print_table, progress, spread
+from peers import DEFAULT, TESSALLOC
 
 HERE = Path(__file__).parent
 GLIBC = "glibc"
@@ -41,7 +40,7 @@ def run(workload: str, peer: str) -> Any:
 def measure_workload(workload: str, repeats: int) -> Runs:
     runs: Runs = {peer: [] for peer in (GLIBC, *LIBRARIES, TESSALLOC)}
     for repeat in range(repeats):
-        machine.progress(f"host: {workload}, round {repeat + 1} of {repeats}")
+        progress(f"host: {workload}, round {repeat + 1} of {repeats}")
         for peer, done in runs.items():
             done.append(run(workload, peer))
     return runs
@@ -49,11 +48,8 @@ def measure_workload(workload: str, repeats: int) -> Runs:
 
 def row(workload: str, runs: Runs, figure: str) -> list[str]:
     values = {peer: [each[figure] for each in done] for peer, done in runs.items()}
-    digits, unit = (1, "time, s") if figure == "seconds" else (0, f"{figure}, MiB")
-    cells = [
-        f"{statistics.median(each):.{digits}f} ({min(each):.{digits}f}-{max(each):.{digits}f})"
-        for each in values.values()
-    ]
+    form, unit = (".1f", "time, s") if figure == "seconds" else (".0f", f"{figure}, MiB")
+    cells = [spread(each, form) for each in values.values()]
     ratio = statistics.median(values[TESSALLOC]) / statistics.median(values[GLIBC])
     return [workload, unit, *cells, f"{ratio:.2f}"]
 
@@ -75,7 +71,7 @@ def label() -> str:
 
 def measure(options: Namespace) -> Figures:
     results = {name: measure_workload(name, options.repeats) for name in WORKLOADS}
-    return results | {"ranks": measure_ranks()}
+    return results | {"ranks": measure_ranks(), "measured_on": label()}
 
 
 def show(results: Figures) -> None:

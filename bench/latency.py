@@ -8,8 +8,8 @@ from collections import defaultdict
 
 import machine
 import recordings
-from machine import Figures
-from peers import DEFAULT, RMM, TESSALLOC, print_table
+from figures import Figures, print_table, progress, spread
+from peers import DEFAULT, RMM, TESSALLOC
 
 
 def _run(peer: str, *traces: object) -> list[Figures]:
@@ -37,7 +37,7 @@ def measure(options: Namespace) -> Figures:
     recording = []
     with machine.saved(recordings.recorded()) as paths:
         for repeat in range(options.repeats):
-            machine.progress(f"latency: round {repeat + 1} of {options.repeats}")
+            progress(f"latency: round {repeat + 1} of {options.repeats}")
             for name, path in paths.items():
                 for peer in machine.native_peers():
                     (run,) = _run(peer, path)
@@ -66,16 +66,16 @@ def measure(options: Namespace) -> Figures:
 
 
 def show(results: Figures) -> None:
-    def spread(times: list[float]) -> str:
-        return f"{statistics.median(times):,.0f} ({min(times):,.0f}-{max(times):,.0f})"
-
     def tails(runs: list[Figures] | None) -> str:
         if not runs:
             return "too slow"
         return " / ".join(f"{statistics.median(run[key] for run in runs):,.0f}" for key in runs[0])
 
     names = list(next(iter(results["traces"].values())))
-    rows = ([name, *map(spread, by_peer.values())] for name, by_peer in results["traces"].items())
+    rows = (
+        [name, *(spread(each, ",.0f") for each in by_peer.values())]
+        for name, by_peer in results["traces"].items()
+    )
     print_table(["ns a pair, warm trace", *names], rows)
     print(f"`ratio_to_torch` is {results['ratio_to_torch']:.2f}.", end=" ")
     print(f"With `--record`, a pair takes {statistics.median(results['recording']):.2f} as long.\n")

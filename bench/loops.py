@@ -1,13 +1,14 @@
 """The seven training loops, live in PyTorch, on a roomy device and on tight ones."""
 
+import functools
 from argparse import Namespace
 from concurrent.futures import ThreadPoolExecutor
 
 import machine
 import peers
 import simgpu
-from machine import Figures
-from peers import DEFAULT, PEERS, TESSALLOC, print_table
+from figures import Figures, capacity_cell, print_table, progress, safe_ratio
+from peers import DEFAULT, PEERS, TESSALLOC
 
 RATIOS = (1.03, 1.02, 1.01)
 SPILL_RATIO = 0.9
@@ -20,16 +21,17 @@ def _measure(workload: str, seed: int) -> Figures:
             return peers.report(peer, (*job, "--limit", int(capacity)), variables)
         return peers.report(peer, job, simgpu.environment(mib=int(capacity) >> 20) | variables)
 
-    machine.progress(f"loops: {workload}")
+    progress(f"loops: {workload}")
     results = {peer: {"roomy": run(peer, machine.ROOMY_MIB << 20)} for peer in PEERS}
     live = results[DEFAULT]["roomy"]["live"]
+
+    def fits(peer: str, ratio: float) -> bool:
+        results[peer][str(ratio)] = figures = run(peer, ratio * live)
+        return figures["fits"]
+
     for peer, figures in results.items():
-        figures |= {"reserved": figures["roomy"]["reserved"] / live, "safe": None}
-        for ratio in RATIOS:
-            figures[str(ratio)] = run(peer, ratio * live)
-            if not figures[str(ratio)]["fits"]:
-                break
-            figures["safe"] = ratio
+        figures["reserved"] = figures["roomy"]["reserved"] / live
+        figures["safe"] = safe_ratio(RATIOS, functools.partial(fits, peer))
     spilling = run(TESSALLOC, SPILL_RATIO * live, TESSALLOC_CONF="spill:8GiB")
     results[TESSALLOC]["spilled"] = spilling["spilled"] / live if spilling["fits"] else None
     return results
@@ -44,9 +46,7 @@ def measure(options: Namespace) -> Figures:
 
 def show(results: Figures) -> None:
     def row(name: str, by_peer: Figures) -> list[str]:
-        cells = [
-            f"{f['safe'] or f'over {RATIOS[0]}'} ({f['reserved']:.2f})" for f in by_peer.values()
-        ]
+        cells = [capacity_cell(RATIOS, figures) for figures in by_peer.values()]
         spilled = by_peer[TESSALLOC]["spilled"]
         return [name, *cells, "OOM" if spilled is None else f"{spilled:.3f}"]
 

@@ -5,20 +5,18 @@ import functools
 import json
 import os
 import subprocess
-import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import peers
 import recordings
 import simgpu
+from figures import Figures, progress
 from peers import ASYNC, DEFAULT, EXPANDABLE, RMM, TESSALLOC
 from tessalloc.recording import Recording
 
 ROOMY_MIB = 140 << 10
-Figures = dict[str, Any]
 
 
 @functools.cache
@@ -38,10 +36,6 @@ def environment() -> dict[str, str]:
 
 def native_peers() -> list[str]:
     return [DEFAULT, EXPANDABLE, RMM, *([ASYNC] if gpu() else []), TESSALLOC]
-
-
-def progress(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
 
 
 @functools.cache

@@ -2,79 +2,92 @@
 
 import argparse
 import importlib.metadata
+import json
 import math
-import sys
+import statistics
 
+from figures import Figures, capacity_cell, print_table, progress, safe_ratio, spread
 from paddle_peers import DEFAULT, MIB, PEERS, TESSALLOC, measure
-from peers import print_table
 
 NAMES = ("segmentation", "sequences", "train_and_eval")
 ROOMY_MIB = 81920
-CAPACITIES = (1.02, 1.05, 1.1, 1.2, 1.5, 2)
+RATIOS = (2, 1.5, 1.2, 1.1, 1.05, 1.02)
 BYSTANDERS = (0, 10000)
+DEVICE_ALONE = "Tessalloc, jemalloc:off"
 
 
-def memory_rows(name: str, seed: int) -> list[list[object]]:
-    arguments = [name, "--seed", seed, "--pending"]
+def label() -> str:
+    return f"Simulated GPU, Paddle {importlib.metadata.version('paddlepaddle-gpu')}"
+
+
+def measure_memory(name: str, options: argparse.Namespace) -> Figures:
+    arguments = [name, "--seed", options.seed, "--pending"]
     roomy = {peer: measure(peer, arguments, ROOMY_MIB) for peer in PEERS}
     live = roomy[DEFAULT]["live"]
 
-    def lowest_capacity(peer: str) -> object:
-        for ratio in CAPACITIES:
-            if measure(peer, arguments, math.floor(live * ratio / MIB))["fits"]:
-                return ratio
-        return f"over {CAPACITIES[-1]}"
+    def safe(peer: str) -> float | None:
+        return safe_ratio(
+            RATIOS, lambda ratio: measure(peer, arguments, math.floor(live * ratio / MIB))["fits"]
+        )
 
-    return [
-        [name, live // MIB, peer, f"{run['reserved'] / live:.3f}", lowest_capacity(peer)]
-        for peer, run in roomy.items()
-    ]
+    return {p: {"safe": safe(p), "reserved": run["reserved"] / live} for p, run in roomy.items()}
 
 
-def time_row(name: str, bystanders: int, options: argparse.Namespace) -> list[object]:
-    """Runs take turns, and each step counts with its shortest time: noise only ever adds."""
-    arguments = [name, "--seed", options.seed, "--bystanders", bystanders]
-    runs = [
-        {
-            peer: measure(peer, arguments, ROOMY_MIB, options.settings)["step_seconds"]
-            for peer in PEERS
-        }
-        for _ in range(options.repeats)
-    ]
-    seconds = {}
-    for peer in PEERS:
-        shortest = list(map(min, zip(*(run[peer] for run in runs), strict=True)))
-        seconds[peer] = sum(shortest) / len(shortest)
-    ratios = [sum(run[TESSALLOC]) / sum(run[DEFAULT]) for run in runs]
-    return [
-        *(name, bystanders, *(f"{1000 * seconds[peer]:.2f}" for peer in PEERS)),
-        f"{seconds[TESSALLOC] / seconds[DEFAULT]:.2f}",
-        f"{min(ratios):.2f} to {max(ratios):.2f}",
-    ]
+def show_memory(results: Figures) -> None:
+    rows = (
+        [name, *(capacity_cell(RATIOS, each) for each in by_peer.values())]
+        for name, by_peer in results.items()
+    )
+    print_table(["safe capacity (reserved, roomy)", *PEERS], rows)
+
+
+def measure_time(name: str, options: argparse.Namespace) -> Figures:
+    """The mean seconds of a step in each repeat. The peers take turns."""
+    contenders = {peer: (peer, options.settings) for peer in PEERS}
+    contenders[DEVICE_ALONE] = (TESSALLOC, f"{options.settings},jemalloc:off")
+    times: Figures = {}
+    for bystanders in BYSTANDERS * options.repeats:
+        arguments = [name, "--seed", options.seed, "--bystanders", bystanders]
+        for title, (peer, settings) in contenders.items():
+            steps = measure(peer, arguments, ROOMY_MIB, settings)["step_seconds"]
+            times.setdefault(bystanders, {}).setdefault(title, []).append(statistics.mean(steps))
+    return times
+
+
+def show_time(results: Figures) -> None:
+    def cell(times: list[float]) -> str:
+        return spread([1e3 * each for each in times], ".1f")
+
+    rows = (
+        [name, f"{int(bystanders):,}", *map(cell, by_peer.values())]
+        for name, cases in results.items()
+        for bystanders, by_peer in cases.items()
+    )
+    print_table(["host ms a step", "further tensors", *PEERS, DEVICE_ALONE], rows)
+
+
+PARTS = {"memory": (measure_memory, show_memory), "time": (measure_time, show_time)}
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=("memory", "time"))
+    parser.add_argument("suite", choices=PARTS)
+    parser.add_argument("--json", action="store_true", help="print every figure, as JSON")
     parser.add_argument("--workloads", nargs="+", choices=NAMES, default=NAMES)
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--repeats", type=int, choices=range(1, 100), default=3, metavar="N")
     parser.add_argument("--settings", default="", help="TESSALLOC_CONF for the timed runs")
     options = parser.parse_args()
-    version = importlib.metadata.version("paddlepaddle-gpu")
-    print(f"Paddle {version} on the simulated GPU (real allocation, no arithmetic)\n")
-    rows = []
+    measure_one, show = PARTS[options.suite]
+    results = {}
     for name in options.workloads:
-        print(f"measuring {name}", file=sys.stderr, flush=True)
-        if options.suite == "memory":
-            rows += memory_rows(name, options.seed)
-        else:
-            rows += [time_row(name, count, options) for count in BYSTANDERS]
-    if options.suite == "memory":
-        print_table(["loop", "live MiB", "allocator", "reserved, roomy", "first fits at"], rows)
+        progress(f"paddle: {options.suite} of {name}")
+        results[name] = measure_one(name, options)
+    if options.json:
+        print(json.dumps({"measured_on": label(), options.suite: results}))
     else:
-        times = (f"{peer} ms" for peer in PEERS)
-        print_table(["loop", "further tensors", *times, "ratio", "of single runs"], rows)
+        print(f"*{label()}*\n")
+        show(results)
 
 
 if __name__ == "__main__":

@@ -6,8 +6,8 @@ import signal
 import subprocess
 from pathlib import Path
 
+from figures import print_table
 from paddle_peers import DEFAULT, TESSALLOC, VIRTUAL, run
-from peers import print_table
 
 TRAIN = Path(__file__).with_name("paddleseg_train.py")
 CAPACITIES_MIB = (12288, 11264)

@@ -4,7 +4,7 @@ import json
 import os
 import subprocess
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -37,13 +37,3 @@ def report(
     if result.returncode != 0:
         raise RuntimeError(f"{arguments} failed under {peer}:\n{result.stderr[-3000:]}")
     return json.loads(result.stdout.splitlines()[-1])
-
-
-def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned, and valid Markdown."""
-    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    cells.insert(1, ["-" * width for width in widths])
-    for row in cells:
-        print("|", " | ".join(map(str.ljust, row, widths)), "|")
-    print(flush=True)

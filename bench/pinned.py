@@ -11,8 +11,8 @@ from typing import Any
 
 import machine
 import peers
-from machine import Figures
-from peers import DEFAULT, TESSALLOC, print_table
+from figures import Figures, print_table, progress
+from peers import DEFAULT, TESSALLOC
 
 MIB = 1 << 20
 EPOCHS, BATCHES, UNDER_WAY, SEEDS = 6, 200, 5, 10
@@ -73,7 +73,7 @@ def measure_here() -> dict[str, dict[str, float]]:
 
 
 def measure(_options: Namespace) -> Figures:
-    machine.progress("pinned")
+    progress("pinned")
     return {p: peers.report(p, [__file__], machine.environment()) for p in (DEFAULT, TESSALLOC)}
 
 

@@ -1,13 +1,12 @@
 """What each allocator pays as memory gets tight, with the GPU a step behind the host."""
 
-import statistics
 from argparse import Namespace
 
 import machine
 import peers
 import recordings
-from machine import Figures
-from peers import ASYNC, PEERS, TESSALLOC, print_table
+from figures import Figures, print_table, progress, spread
+from peers import ASYNC, PEERS, TESSALLOC
 
 RATIOS = (1.0, 1.01, 1.02, 1.03, 1.05, 1.1, 1.2)
 TIMED_RATIOS = (None, 1.03)
@@ -19,7 +18,7 @@ def _count() -> Figures:
     results: Figures = {}
     with machine.saved(traces) as paths:
         for peer in machine.native_peers():
-            machine.progress(f"pressure: {peer}")
+            progress(f"pressure: {peer}")
             with machine.replayer(peer) as replay:
                 for ratio in RATIOS:
                     runs = [
@@ -32,7 +31,7 @@ def _count() -> Figures:
 
 def _time_steps(workload: str, options: Namespace) -> Figures:
     """Seconds for each repeat, or None for an OOM."""
-    machine.progress(f"pressure: steps of {workload}")
+    progress(f"pressure: steps of {workload}")
     job = (peers.MEASURE, workload, "--seed", options.seed)
     live = peers.report(TESSALLOC, job, {})["live"]
     times: Figures = {}
@@ -58,11 +57,7 @@ def show(results: Figures) -> None:
         return f"{figures[key] / 2**30:.1f}" if "mapped" in key else f"{figures[key]:,}"
 
     def step(times: list[float | None]) -> str:
-        if None in times:
-            return "OOM"
-        return (
-            f"{1e3 * statistics.median(times):.1f} ({1e3 * min(times):.1f}-{1e3 * max(times):.1f})"
-        )
+        return "OOM" if None in times else spread([1e3 * each for each in times], ".1f")
 
     totals = results["totals"]
     print(f"Each cell is {' / '.join(next(iter(totals.values())))}.\n")

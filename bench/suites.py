@@ -5,13 +5,14 @@ import contextlib
 import importlib
 import io
 import json
+from types import ModuleType
 
 import machine
 import simgpu
-from machine import Figures
+from figures import Figures
 from workloads import WORKLOADS
 
-SUITES = ("latency", "capacity", "loops", "pressure", "pinned", "host")
+SUITES = ("latency", "capacity", "loops", "pressure", "pinned", "host", "paddle")
 DOCS = simgpu.ROOT / "docs"
 
 
@@ -27,10 +28,14 @@ def parse_options() -> argparse.Namespace:
     return parser.parse_args()
 
 
+def module(name: str) -> ModuleType:
+    return importlib.import_module("paddle_suite" if name == "paddle" else name)
+
+
 def tables(name: str, results: Figures, label: str) -> str:
     with contextlib.redirect_stdout(io.StringIO()) as text:
         print(f"*{label}*\n")
-        importlib.import_module(name).show(results)
+        module(name).show(results)
     return text.getvalue().rstrip() + "\n"
 
 
@@ -41,16 +46,16 @@ def write(name: str, results: Figures, label: str) -> None:
     if not end:
         raise SystemExit(f"{page} has no place marked for {name}")
     page.write_text(f"{before}{start}{tables(name, results, label)}\n{end}{after}")
-    if plot := getattr(importlib.import_module(name), "plot", None):
+    if plot := getattr(module(name), "plot", None):
         plot(results, label, DOCS / f"{name}.png")
 
 
 def main() -> None:
     options, everything = parse_options(), {}
     for name in [options.suite] if options.suite else SUITES:
-        suite = importlib.import_module(name)
-        label = getattr(suite, "label", machine.label)()
+        suite = module(name)
         results = suite.measure(options)
+        label = results.pop("measured_on", None) or machine.label()
         everything[name] = {"measured_on": label, **results}
         if not options.json:
             print(f"## {name}\n\n{tables(name, results, label)}", flush=True)

@@ -3,6 +3,7 @@
 import os as _os
 
 from tessalloc import paddle as paddle
+from tessalloc import progress as _progress
 from tessalloc import torch as torch
 from tessalloc._core import TessallocError
 from tessalloc._frameworks import stats
@@ -24,4 +25,4 @@ __all__ = [
 ]
 
 if _reporter.VARIABLE in _os.environ:
-    _reporter.begin()
+    _reporter.begin(_progress.pulse)

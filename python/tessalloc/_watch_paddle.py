@@ -2,19 +2,17 @@
 
 import functools
 import threading
-import weakref
 from collections.abc import Callable
 from typing import Any
 
 import paddle
-from tessalloc import _spill, progress
-from tessalloc._passes import Pass, Passes, Source
-from tessalloc.host import workers
+from tessalloc import _spill
+from tessalloc._loaders import Loaders
+from tessalloc._passes import Passes
 
 _passes = Passes()
-# Kept beside the objects, which are pickled and copied.
-_sources: dict[int, Source] = {}  # by id, since a loader need not be hashable
-_current: "weakref.WeakKeyDictionary[Any, Pass]" = weakref.WeakKeyDictionary()
+_loaders = Loaders(_passes, paddle.is_grad_enabled, "_indices_queues", endless=False)
+_watch_batches = functools.cache(_loaders.watch_batches)
 _thread = threading.local()
 
 
@@ -62,25 +60,6 @@ def _length(loader: Any) -> int:
         return 0
 
 
-@functools.cache
-def _watch_batches(kind: Any) -> None:
-    fetch = kind.__next__
-
-    @functools.wraps(fetch)
-    def fetch_and_note(iterator: Any) -> Any:
-        try:
-            batch = fetch(iterator)
-        except StopIteration:
-            workers.purge_idle(iterator, "_indices_queues")
-            raise
-        progress.detected_batch()
-        if current := _current.get(iterator):
-            _passes.note_batch(current, paddle.is_grad_enabled())
-        return batch
-
-    kind.__next__ = fetch_and_note
-
-
 def _watch_passes() -> None:
     start = paddle.io.DataLoader.__iter__
 
@@ -88,12 +67,9 @@ def _watch_passes() -> None:
     def start_and_note(loader: Any) -> Any:
         iterator = start(loader)
         _watch_batches(iterator.__class__)
-        if id(loader) not in _sources:
-            _sources[id(loader)] = Source()
-            weakref.finalize(loader, _sources.pop, id(loader))
         if loader.use_buffer_reader and not loader.pin_memory:  # it copies ahead to the device
             _spill.native_writers.add(iterator)
-        _current[iterator] = _passes.begin(_sources[id(loader)], _length(loader))
+        _loaders.begin_pass(iterator, loader, _length(loader))
         return iterator
 
     paddle.io.DataLoader.__iter__ = start_and_note

@@ -1,7 +1,6 @@
 """Hooks PyTorch's optimizers and data loaders, so that scripts need no edit."""
 
 import functools
-import weakref
 from typing import Any
 
 import torch
@@ -12,14 +11,11 @@ from torch.optim.optimizer import (
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from tessalloc import progress
-from tessalloc._passes import Pass, Passes, Source
-from tessalloc.host import workers
+from tessalloc._loaders import Loaders
+from tessalloc._passes import Passes
 
 _passes = Passes()
-# Kept beside the objects, which are pickled and copied.
-_sources: dict[int, Source] = {}  # by id, since a loader need not be hashable
-_current: "weakref.WeakKeyDictionary[Any, Pass]" = weakref.WeakKeyDictionary()
+_loaders = Loaders(_passes, torch.is_grad_enabled, "_index_queues", endless=True)
 
 
 class _Steps:
@@ -58,42 +54,15 @@ def _length(loader: Any) -> int:
         return 0
 
 
-def _begin_pass(iterator: Any, loader: Any) -> None:
-    if id(loader) not in _sources:
-        _sources[id(loader)] = Source()
-        weakref.finalize(loader, _sources.pop, id(loader))
-    _current[iterator] = _passes.begin(_sources[id(loader)], _length(loader))
-
-
 def _after(name: str) -> None:
     original = getattr(_BaseDataLoaderIter, name)
 
     @functools.wraps(original)
     def begin_pass(iterator: Any, loader: Any, *arguments: Any, **options: Any) -> None:
         original(iterator, loader, *arguments, **options)
-        _begin_pass(iterator, loader)
+        _loaders.begin_pass(iterator, loader, _length(loader))
 
     setattr(_BaseDataLoaderIter, name, begin_pass)
-
-
-def _watch_batches() -> None:
-    fetch = _BaseDataLoaderIter.__next__
-
-    @functools.wraps(fetch)
-    def fetch_and_note(iterator: Any) -> Any:
-        try:
-            batch = fetch(iterator)
-        except StopIteration:
-            workers.purge_idle(iterator)
-            raise
-        progress.detected_batch()
-        if current := _current.get(iterator):
-            if current.length and current.batches == current.length:
-                current = _current[iterator] = _passes.begin(current.source, current.length)
-            _passes.note_batch(current, torch.is_grad_enabled())
-        return batch
-
-    _BaseDataLoaderIter.__next__ = fetch_and_note  # type: ignore[method-assign, assignment]
 
 
 def begin() -> None:
@@ -102,4 +71,4 @@ def begin() -> None:
     register_optimizer_step_post_hook(steps.after)
     _after("__init__")
     _after("_reset")  # persistent workers keep their iterator
-    _watch_batches()
+    _loaders.watch_batches(_BaseDataLoaderIter)

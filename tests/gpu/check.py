@@ -12,7 +12,8 @@ import torch
 import peers
 import probes
 import simgpu
-from peers import DEFAULT, EXPANDABLE, PEERS, TESSALLOC, print_table
+from figures import print_table
+from peers import DEFAULT, EXPANDABLE, PEERS, TESSALLOC
 
 HERE = Path(__file__).parent
 TIMED_WORKLOADS = ("graphs", "streams", "classifier", "speech", "detector")

@@ -1,10 +1,9 @@
 import os
 import subprocess
 import sys
-import textwrap
 from pathlib import Path
 
-import pytest
+from programs import script as script
 
 collect_ignore = ["inside"]  # test_gpu.py runs them, in a process on the simulated GPU
 
@@ -21,19 +20,3 @@ def run(*command, env=None):
 
 def launch(*arguments, env=None):
     return run(sys.executable, "-m", "tessalloc", "run", *arguments, env=env)
-
-
-def succeeded(result):
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "simgpu: violation" not in result.stderr
-    return result.stdout
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(source):
-        path = tmp_path / "script.py"
-        path.write_text(textwrap.dedent(source))
-        return path
-
-    return write

@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import tessalloc
-from conftest import launch, run, succeeded
+from conftest import launch, run
+from programs import succeeded
 from simgpu import ROOT
 
 BUILD = tessalloc.paddle.find()

@@ -9,8 +9,9 @@ import pytest
 
 import paddle_peers
 import paddleseg_case
-from conftest import launch, run, succeeded
+from conftest import launch, run
 from paddle_peers import DEFAULT, MIB, TESSALLOC
+from programs import succeeded
 from simgpu.for_paddle import environment
 
 # Prints how often ten temporaries of one size reached cudaMalloc.

@@ -1,12 +1,12 @@
 import os
 import subprocess
 import sys
-import textwrap
 
 import pytest
 from hypothesis import settings
 
 import simgpu
+from programs import script as script
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -20,22 +20,6 @@ def run(*command, env=None, **options):
 
 def cli(*arguments, **options):
     return run(sys.executable, "-m", "tessalloc", *arguments, **options)
-
-
-def succeeded(result):
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert "simgpu: violation" not in result.stderr
-    return result.stdout
-
-
-@pytest.fixture
-def script(tmp_path):
-    def write(source, name="script.py"):
-        path = tmp_path / name
-        path.write_text(textwrap.dedent(source))
-        return path
-
-    return write
 
 
 @pytest.fixture

@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from conftest import cli, run, succeeded
+from conftest import cli, run
+from programs import succeeded
 
 PROVIDER = "from tessalloc.host import malloc; print(malloc.provider())"
 OURS = "libtessalloc_jemalloc.so"

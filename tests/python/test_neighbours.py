@@ -6,7 +6,8 @@ import pytest
 
 import probes
 import simgpu
-from conftest import cli, succeeded
+from conftest import cli
+from programs import succeeded
 
 GPU_SCRIPTS = simgpu.ROOT / "tests/gpu"
 OUT_OF_MEMORY = 2

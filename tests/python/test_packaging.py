@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import simgpu
-from conftest import run, succeeded
+from conftest import run
+from programs import succeeded
 from simgpu import ROOT
 
 PIP = (sys.executable, "-m", "pip")

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import simgpu
 import tessalloc
-from conftest import cli, succeeded
+from conftest import cli
+from programs import succeeded
 from tessalloc import replay
 from tessalloc.recording import Recording
 

@@ -12,7 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import simgpu
-from conftest import cli, run, succeeded
+from conftest import cli, run
+from programs import succeeded
 from tessalloc import replay, report
 
 MIB = 1 << 20

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 import simgpu
-from conftest import cli, succeeded
+from conftest import cli
+from programs import succeeded
 
 
 def test_arguments_input_and_status_pass_through(script):

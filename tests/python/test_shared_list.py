@@ -16,7 +16,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from conftest import run, succeeded
+from conftest import run
+from programs import succeeded
 from tessalloc import SharedList, TessallocError, _core
 
 MIB = 1 << 20

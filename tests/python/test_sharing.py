@@ -7,7 +7,8 @@ import sys
 import pytest
 
 import simgpu
-from conftest import cli, run, succeeded
+from conftest import cli, run
+from programs import succeeded
 
 pytestmark = pytest.mark.each_torch
 SHARING = simgpu.ROOT / "tests/gpu/sharing.py"

@@ -6,7 +6,8 @@ import sys
 import pytest
 
 import simgpu
-from conftest import cli, run, succeeded
+from conftest import cli, run
+from programs import succeeded
 
 pytestmark = pytest.mark.each_torch
 NO_REAL_GPU = {"CUDA_VISIBLE_DEVICES": ""}

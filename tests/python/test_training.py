@@ -7,7 +7,8 @@ import pytest
 
 import probes
 import simgpu
-from conftest import cli, succeeded
+from conftest import cli
+from programs import succeeded
 
 # Four epochs of 8 batches, accumulated in twos. One batch of epoch 2 doubles the peak.
 JOB = """

@@ -9,7 +9,8 @@ import psutil
 import pytest
 
 import simgpu
-from conftest import cli, run, succeeded
+from conftest import cli, run
+from programs import succeeded
 from tessalloc.host import alarms, curves
 from tessalloc.host.sampling import CGROUP, RAM, SHM, Resource
 

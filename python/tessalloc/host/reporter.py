@@ -8,15 +8,16 @@ import socket
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
-from tessalloc import progress
 from tessalloc.host import malloc, sockets
 
 VARIABLE = "TESSALLOC_WATCHDOG"
 _CPU_SHARE = 0.002
 
 _connection: socket.socket | None = None
+_pulse: Callable[[], dict[str, float]] = dict
 
 
 def _anonymous_bytes() -> int:
@@ -38,7 +39,7 @@ def _answer(connection: socket.socket, at_start: dict[str, int]) -> None:
                 before = time.thread_time()
                 heap = malloc.host_stats()
                 due = time.monotonic() + (time.thread_time() - before) / _CPU_SHARE
-            figures = at_start | progress.pulse() | heap
+            figures = at_start | _pulse() | heap
             figures["is_worker"] = at_start["is_fork"] or is_daemon
             figures["uncollected"] = 0 if gc.isenabled() else gc.get_count()[0]
             connection.send(json.dumps(figures).encode(), socket.MSG_NOSIGNAL)
@@ -61,6 +62,9 @@ def _connect(is_fork: bool = True) -> None:
         threading.Thread(None, _answer, "tessalloc", (_connection, at_start), daemon=True).start()
 
 
-def begin() -> None:
+def begin(pulse: Callable[[], dict[str, float]]) -> None:
+    """Each report includes what `pulse` returns."""
+    global _pulse
+    _pulse = pulse
     _connect(is_fork=False)
     os.register_at_fork(after_in_child=_connect)
