@@ -4,6 +4,7 @@ import sys
 
 import peers
 import simgpu
+from figures import print_table
 from peers import PEERS, TESSALLOC
 
 # Whether and when the default dies depends on the order of sizes. With this order it is epoch 2, in
@@ -33,7 +34,7 @@ def main() -> None:
     device = f"a real GPU ({gpu})" if gpu else "the simulated GPU (real allocation, no arithmetic)"
     print(f"\nOne variable-size job in {MEMORY_MIB} MiB of {device}\n")
     rows = ([name, *(columns[peer][name] for peer in PEERS)] for name in columns[TESSALLOC])
-    peers.print_table(["", *PEERS], rows)
+    print_table(["", *PEERS], rows)
 
 
 if __name__ == "__main__":
