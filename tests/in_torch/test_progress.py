@@ -25,6 +25,7 @@ def position():
 def since_start(monkeypatch):
     """The epoch and the step, counted from this test's start, and the phase."""
     monkeypatch.setattr(_watch_torch, "_passes", _passes.Passes())
+    monkeypatch.setattr(_watch_torch._loaders, "_passes", _watch_torch._passes)
     monkeypatch.setattr(progress._progress, "script_ends_epochs", False)
     monkeypatch.setattr(progress._progress, "script_ends_steps", False)
     epochs, steps, _ = position()
