@@ -16,6 +16,10 @@ class PoolRoutes {
  public:
   bool any() const { return any_.load(std::memory_order_relaxed); }
 
+  // Around a fork.
+  void lock() { mutex_.lock(); }
+  void unlock() { mutex_.unlock(); }
+
   void begin(c10::DeviceIndex device, c10::MempoolId_t pool,
              std::function<bool(cudaStream_t)> filter) {
     {

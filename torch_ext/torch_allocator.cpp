@@ -4,10 +4,12 @@
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/env.h>
+#include <pthread.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <iostream>
+#include <new>
 #include <utility>
 
 #include "pool_source.h"
@@ -103,8 +105,20 @@ void TorchAllocator::apply_limit(Device device) {
                             fraction < 1 ? static_cast<size_t>(fraction * total) : SIZE_MAX));
 }
 
+// The child of a fork frees what it inherits, and must wait for no thread that it lacks. The
+// history's lock cannot be held across a fork, as a tracker may want the GIL, and gathering or
+// destroying a stack takes a lock of PyTorch's. So the child leaves the old history untouched.
+void TorchAllocator::prepare_for_forks() {
+  pthread_atfork([] { instance().routes_.lock(); }, [] { instance().routes_.unlock(); },
+                 [] {
+                   instance().routes_.unlock();
+                   new (&instance().history_) History;
+                 });
+}
+
 void TorchAllocator::init(int device_count) {
   if (device_count_.exchange(device_count) > 0) return;
+  prepare_for_forks();
   never_cache_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
   if (const double fraction = CUDAAllocatorConfig::per_process_memory_fraction(); fraction < 1) {
     for (int device = 0; device < device_count; ++device) {

@@ -110,6 +110,7 @@ class TorchAllocator final : public caching::CUDAAllocator {
   void release_foreign(tessalloc_status status, void* pointer);
   [[noreturn]] void fail_allocation(tessalloc_status status, size_t bytes, tessalloc_stream stream,
                                     tessalloc_pool pool);
+  static void prepare_for_forks();
   void update_hooks();
   void on_miss() noexcept;
   void apply_limit(Device device);

@@ -113,18 +113,21 @@ def test_forks_after_use_and_an_untidy_exit(script):
 
         stop = threading.Event()
         threading.Thread(target=allocate_until_stopped).start()
+        statuses = set()
         for _ in range(30):
             if (child := os.fork()) == 0:
                 signal.alarm(60)
                 del tensors, pool
                 torch.cuda.empty_cache()
-                os._exit(0)
-            assert os.waitpid(child, 0)[1] == 0
+                os._exit(torch._C._cuda_isHistoryEnabled())  # its stacks need a lock of PyTorch's
+            statuses.add(os.waitpid(child, 0)[1])
         stop.set()
+        assert statuses == {0} and torch._C._cuda_isHistoryEnabled(), statuses
         kept = tensor()
         kept.cycle = kept
         print("done")
     """)
+    succeeded(cli("build"))  # or the run may say that it compiles
     result = cli("run", path, env=simgpu.environment())
     assert succeeded(result) == "done\n"
     assert "tessalloc" not in result.stderr
