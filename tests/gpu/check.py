@@ -130,7 +130,11 @@ def check_features(session):
 
 
 def time_driver_calls(session):
-    costs = session.report(DEFAULT, HERE / "driver_costs.py")
+    try:
+        costs = session.report(DEFAULT, HERE / "driver_costs.py")
+    except subprocess.TimeoutExpired:
+        print("Out of time; not measured: driver calls")
+        return
     print("\nMedian microseconds for one call\n")
     calls = list(next(iter(costs.values())))
     rows = ([size, *(f"{times[call]:.1f}" for call in calls)] for size, times in costs.items())
@@ -164,6 +168,7 @@ def time_steps(session):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rehearse", action="store_true")
+    parser.add_argument("--timings-only", action="store_true")
     parser.add_argument("--seconds", type=int, default=420)
     options = parser.parse_args()
     session = Session(options.rehearse, options.seconds)
@@ -179,7 +184,8 @@ def main():
         check_features,
         check_graphs,
     )
-    for step in (*checks, time_driver_calls, time_steps):
+    timings = (time_driver_calls, time_steps)
+    for step in timings if options.timings_only else (*checks, *timings):
         with session.step(step.__name__):
             step(session)
     sys.exit(int(session.failed))

@@ -111,3 +111,11 @@ def test_the_real_gpu_command_gets_through_a_rehearsal(tmp_path):
     assert (output.count("PASS"), output.count("not judged")) == (9, 5)
     assert "set access, busy" in output
     assert "| graphs" in output
+
+
+def test_timings_that_run_out_of_time_are_named_and_are_no_failure():
+    options = ("--rehearse", "--timings-only", "--seconds=0")
+    output = succeeded(run(sys.executable, ROOT / "tests/gpu/check.py", *options))
+    assert "not measured: driver calls" in output
+    assert "not measured: graphs" in output
+    assert "PASS" not in output
