@@ -2,8 +2,8 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-NEWEST_TORCH=2.14.1
-TORCHES_BETWEEN=(2.11.0 2.12.1 2.13.0)
+NEWEST_TORCH=2.16.0
+TORCHES_BETWEEN=(2.11.0 2.12.1 2.13.0 2.14.1 2.15.0)
 OLDEST_TORCH=2.10.0
 ORIGINAL_PATH=$PATH
 unset PYTHONDONTWRITEBYTECODE  # or each of hundreds of processes compiles torch anew

@@ -7,8 +7,8 @@
 
 #include <memory>
 
-#if TORCH_VERSION_MAJOR != 2 || TORCH_VERSION_MINOR < 10 || TORCH_VERSION_MINOR > 14
-#error "Tessalloc supports torch 2.10 to 2.14"
+#if TORCH_VERSION_MAJOR != 2 || TORCH_VERSION_MINOR < 10 || TORCH_VERSION_MINOR > 16
+#error "Tessalloc supports torch 2.10 to 2.16"
 #endif
 
 // 2.11: snapshots without traces, actions left out of the history, the order of segments, pools

@@ -16,7 +16,7 @@ from tessalloc import _core, _toolchain
 from tessalloc._core import TessallocError
 from tessalloc.host import malloc
 
-SUPPORTED = ("2.10", "2.11", "2.12", "2.13", "2.14")
+SUPPORTED = ("2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
 _Command = Callable[[str, list[Path], Path, Path], list[str]]
 
 

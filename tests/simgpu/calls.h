@@ -51,6 +51,15 @@ CUresult call_in_context(const char* name, Body&& body) {
   });
 }
 
+template <class Body>
+CUresult call_on_device(const char* name, CUdevice device, Body&& body) {
+  return call(name, [&](Machine& machine) {
+    if (!machine.has_device(device)) return kInvalidDevice;
+    body(machine);
+    return kOk;
+  });
+}
+
 // Any failure but a full device, or a forbidden kind of handle, is the caller's mistake.
 template <class Body>
 CUresult call_on_mappings(const char* name, Body&& body) {

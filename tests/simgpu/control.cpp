@@ -43,6 +43,11 @@ void simgpu_reset(int devices, size_t capacity, int virtual_memory) {
   const std::lock_guard lock(Machine::mutex());
   Machine::instance() = std::make_unique<Machine>(devices, capacity, virtual_memory != 0);
   simgpu::current_context() = -1;
+  simgpu::current_green_context() = 0;
+}
+
+void simgpu_set_driver_version(int version) {
+  locked([&](Machine& machine) { machine.driver_version = version; });
 }
 
 void simgpu_hold_work(int hold) {

@@ -2,42 +2,20 @@
 #include <cuda.h>
 
 #include <cstdlib>
-#include <vector>
 
 #include "calls.h"
-
-namespace {
 
 using namespace simgpu;
 using namespace simgpu::driver;
 
-template <class Body>
-CUresult call_on_device(const char* name, CUdevice device, Body&& body) {
-  return call(name, [&](Machine& machine) {
-    if (!machine.has_device(device)) return simgpu::kInvalidDevice;
-    body(machine);
-    return kOk;
-  });
-}
-
-CUcontext context_of(int device) {
-  return reinterpret_cast<CUcontext>(static_cast<uintptr_t>(device + 1) * 16);
-}
-int device_of(CUcontext context) {
-  return static_cast<int>(reinterpret_cast<uintptr_t>(context) / 16) - 1;
-}
-
-thread_local std::vector<int> suspended_contexts;
-
-}  // namespace
-
-// Devices and contexts
+// Devices
 
 CUresult cuInit(unsigned) {
   return call("cuInit", [](Machine&) { return kOk; });
 }
 CUresult cuDriverGetVersion(int* out) {
-  *out = CUDA_VERSION;
+  const std::lock_guard lock(Machine::mutex());
+  *out = Machine::instance()->driver_version;
   return CUDA_SUCCESS;
 }
 CUresult cuGetErrorName(CUresult error, const char** out) {
@@ -60,54 +38,6 @@ CUresult cuDeviceGet(CUdevice* out, int ordinal) {
 CUresult cuDeviceGetAttribute(int* out, CUdevice_attribute which, CUdevice device) {
   return call_on_device("cuDeviceGetAttribute", device,
                         [&](Machine& machine) { *out = machine.attribute(which); });
-}
-CUresult cuDevicePrimaryCtxRetain(CUcontext* out, CUdevice device) {
-  return call_on_device("cuDevicePrimaryCtxRetain", device, [&](Machine& machine) {
-    machine.context_started[static_cast<size_t>(device)] = true;
-    *out = context_of(device);
-  });
-}
-CUresult cuDevicePrimaryCtxRelease(CUdevice device) {
-  return call_on_device("cuDevicePrimaryCtxRelease", device, [](Machine&) {});
-}
-CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* active) {
-  return call_on_device("cuDevicePrimaryCtxGetState", device, [&](Machine& machine) {
-    *flags = 0;
-    *active = machine.context_started[static_cast<size_t>(device)] ? 1 : 0;
-  });
-}
-CUresult cuCtxGetCurrent(CUcontext* out) {
-  return call_on_device("cuCtxGetCurrent", 0,
-                        [&](Machine&) { *out = context_of(current_context()); });
-}
-CUresult cuCtxGetDevice(CUdevice* out) {
-  return call_in_context("cuCtxGetDevice", [&](Machine&, int device) {
-    *out = device;
-    return kOk;
-  });
-}
-CUresult cuCtxSetCurrent(CUcontext context) {
-  return call_on_device("cuCtxSetCurrent", 0,
-                        [&](Machine&) { current_context() = device_of(context); });
-}
-CUresult cuCtxPushCurrent(CUcontext context) {
-  return call_on_device("cuCtxPushCurrent", device_of(context), [&](Machine&) {
-    suspended_contexts.push_back(current_context());
-    current_context() = device_of(context);
-  });
-}
-CUresult cuCtxPopCurrent(CUcontext* out) {
-  return call_in_context("cuCtxPopCurrent", [&](Machine&, int device) {
-    if (out) *out = context_of(device);
-    current_context() = suspended_contexts.empty() ? -1 : suspended_contexts.back();
-    if (!suspended_contexts.empty()) suspended_contexts.pop_back();
-    return kOk;
-  });
-}
-CUresult cuCtxSynchronize() {
-  return call_in_context("cuCtxSynchronize", [](Machine& machine, int device) {
-    return machine.synchronize_device(device);
-  });
 }
 
 // Memory
@@ -136,7 +66,7 @@ CUresult cuMemHostAlloc(void** out, size_t size, unsigned) {
 CUresult cuMemFreeHost(void* base) {
   return call_in_context("cuMemFreeHost", [&](Machine& machine, int device) {
     if (machine.captures.any_on(device)) machine.violate("cuMemFreeHost was called in a capture");
-    machine.may_block(device);
+    machine.wait_for_device(device);
     const Status status = machine.memory.unregister_host(address_of(base));
     if (status == kOk) std::free(base);
     return status;

@@ -28,7 +28,8 @@ Machine::Machine(int device_count, size_t capacity, bool has_virtual_memory)
       virtual_memory(has_virtual_memory),
       memory(devices, capacity),
       queues(devices),
-      context_started(static_cast<size_t>(devices)) {}
+      context_started(static_cast<size_t>(devices)),
+      driver_version(CUDA_VERSION) {}
 
 // Neither is ever destroyed: frameworks call the driver from their own exit handlers.
 std::mutex& Machine::mutex() {
@@ -46,6 +47,8 @@ std::unique_ptr<Machine>& Machine::instance() {
     made->sharing = from_environment("SIMGPU_SHARING", 1) != 0;
     made->forbidden_fabric = from_environment("SIMGPU_FORBIDDEN_FABRIC", 0) != 0;
     made->host_pages = from_environment("SIMGPU_HOST_PAGES", 1) != 0;
+    made->driver_version =
+        static_cast<int>(from_environment("SIMGPU_DRIVER_VERSION", CUDA_VERSION));
     return new std::unique_ptr<Machine>(std::move(made));
   }();
   return *machine;
@@ -120,6 +123,20 @@ Status Machine::record_event(int current, void* event, void* stream) {
   });
 }
 
+Status Machine::record_context_event(int device, void* event) {
+  constexpr int kFirstVersionWithIt = 12050;
+  if (driver_version < kFirstVersionWithIt) {
+    violate("cuCtxRecordEvent was called on a driver that lacks it");
+    return kNotSupported;
+  }
+  if (captures.invalidate_all(device)) return refuse_in_capture("cuCtxRecordEvent was called");
+  return with_event(event, [&](Event& recorded) {
+    if (recorded.device != device) return kInvalidHandle;
+    queues.record_device(recorded, device);
+    return kOk;
+  });
+}
+
 Status Machine::query_event(void* handle) {
   return with_event(handle, [&](Event& event) {
     if (Capture* capture = captures.of(event))
@@ -133,7 +150,7 @@ Status Machine::wait_event(int current, void* stream, void* event) {
     return with_event(event, [&](Event& awaited) {
       Capture* theirs = captures.of(awaited);
       Capture* ours = captures.of(queue);
-      if (ours && ours != theirs && (theirs || awaited.point.stream)) {
+      if (ours && ours != theirs && (theirs || !awaited.points.empty())) {
         return refuse_captured(*ours, "a stream waited for outside work", kCaptureIsolation);
       }
       if (!theirs) {
@@ -155,7 +172,7 @@ Status Machine::synchronize_event(void* handle) {
       return refuse_captured(*capture, "a captured event was synchronised");
     if (event.finished()) return kOk;
     ++host_waits;
-    block_until(event.point);
+    for (const Point& point : std::vector(event.points)) block_until(point);
     return kOk;
   });
 }
@@ -291,6 +308,12 @@ void Machine::may_block(int device) {
   if (!queues.busy(device)) return;
   ++host_waits;
   if (block_mappings) drain(device);
+}
+
+void Machine::wait_for_device(int device) {
+  if (!queues.busy(device)) return;
+  ++host_waits;
+  drain(device);
 }
 
 void Machine::check_unused(Range addresses, const char* call) {

@@ -33,6 +33,7 @@ class Machine {
   Status create_event(int device, void*& out);
   Status destroy_event(void* handle);
   Status record_event(int current, void* event, void* stream);
+  Status record_context_event(int device, void* event);
   Status query_event(void* handle);
   Status wait_event(int current, void* stream, void* event);
   Status synchronize_event(void* handle);
@@ -56,6 +57,8 @@ class Machine {
 
   // What cuMemSetAccess, cuMemUnmap and cuMemFree do about pending work: perhaps wait, never fence.
   void may_block(int device);
+  // What cuMemFreeHost does about it.
+  void wait_for_device(int device);
   void check_unused(Range addresses, const char* call);
 
   Status refuse_in_capture(const std::string& what, Status status = kIllegalInCapture);
@@ -71,6 +74,7 @@ class Machine {
   std::map<void*, std::unique_ptr<Event>> events;
   std::map<std::string, size_t, std::less<>> calls;
   std::vector<bool> context_started;
+  int driver_version;
   std::string violations;
   std::string taken_violations;
   size_t host_waits = 0;

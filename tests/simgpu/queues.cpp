@@ -28,6 +28,11 @@ bool conflict(const Access& a, const Access& b) {
   });
 }
 
+int& current_green_context() {
+  thread_local int number = 0;
+  return number;
+}
+
 Queues::Queues(int devices) {
   for (int device = 0; device < devices; ++device) null_streams_.push_back(&create_stream(device));
 }
@@ -41,6 +46,11 @@ Stream& Queues::create_stream(int device) {
 
 Stream* Queues::find_stream(int device, void* handle) {
   const auto value = reinterpret_cast<uintptr_t>(handle);
+  if (value <= kLegacyStream && current_green_context() != 0) {
+    Stream*& stream = green_null_streams_[{device, current_green_context()}];
+    if (!stream) stream = &create_stream(device);
+    return stream;
+  }
   if (value <= kLegacyStream) return null_streams_.at(static_cast<size_t>(device));
   if (value == kPerThreadStream) {
     Stream*& stream = per_thread_[{device, std::this_thread::get_id()}];
@@ -58,9 +68,18 @@ void Queues::enqueue(Stream& stream, Operation operation) {
 
 void Queues::record(Event& event, Stream& stream) {
   event.capture = 0;
-  event.point = {&stream, stream.queued};
+  event.points = {{&stream, stream.queued}};
   event.ordered_after = stream.ordered_after;
   event.ordered_after[&stream] = stream.queued;
+}
+
+void Queues::record_device(Event& event, int device) {
+  event = {event.device, {}, {}};
+  for (Stream& stream : streams_) {
+    if (stream.device != device || stream.finished == stream.queued) continue;
+    event.points.push_back({&stream, stream.queued});
+    event.ordered_after[&stream] = stream.queued;
+  }
 }
 
 void Queues::wait(Stream& stream, const Event& event) {
@@ -68,7 +87,7 @@ void Queues::wait(Stream& stream, const Event& event) {
   for (const auto& [other, number] : event.ordered_after) {
     stream.ordered_after[other] = std::max(stream.ordered_after[other], number);
   }
-  enqueue(stream, {0, event.point, {}, {}});
+  for (const Point& point : event.points) enqueue(stream, {0, point, {}, {}});
 }
 
 bool Queues::run(Point until) {  // NOLINT(misc-no-recursion): as deep as streams wait in a chain

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -53,12 +54,18 @@ struct Stream {
 
 struct Event {
   int device = 0;
-  Point point;
+  std::vector<Point> points;  // one for a stream's event, and any number for a context's
   Clock ordered_after;
   uint64_t capture = 0;  // if it was last recorded in one, whose nodes the clock then counts
 
-  bool finished() const { return !point.stream || point.stream->finished >= point.number; }
+  bool finished() const {
+    return std::all_of(points.begin(), points.end(),
+                       [](Point point) { return point.stream->finished >= point.number; });
+  }
 };
+
+// The number of the thread's current green context, or 0. Each has a null stream of its own.
+int& current_green_context();
 
 // Streams and their pending work. No stream synchronises implicitly with another, which is the
 // strictest case and the one of PyTorch's streams. Only cudaMemcpy waits for `blocking` ones.
@@ -74,6 +81,7 @@ class Queues {
   static void launch(Stream& stream) { ++stream.queued; }
   static void enqueue(Stream& stream, Operation operation);
   static void record(Event& event, Stream& stream);
+  void record_device(Event& event, int device);
   static void wait(Stream& stream, const Event& event);
 
   // Runs the stream up to a point. False if a stuck stream is in the way.
@@ -87,6 +95,7 @@ class Queues {
  private:
   std::list<Stream> streams_;  // destroyed ones stay, so that a use of one can be reported
   std::vector<Stream*> null_streams_;
+  std::map<std::pair<int, int>, Stream*> green_null_streams_;
   std::map<void*, Stream*> by_handle_;
   std::map<std::pair<int, std::thread::id>, Stream*> per_thread_;
 };

@@ -33,7 +33,10 @@ extern "C" {
 int cudaGetLastError() { return std::exchange(last_error, 0); }
 int cudaPeekAtLastError() { return last_error; }
 int cudaDriverGetVersion(int* out) { return cuDriverGetVersion(out); }
-int cudaRuntimeGetVersion(int* out) { return cuDriverGetVersion(out); }
+int cudaRuntimeGetVersion(int* out) {
+  *out = CUDA_VERSION;
+  return kOk;
+}
 int cudaGetDriverEntryPoint(const char* name, void** out, uint64_t, int* status) {
   *out = simgpu::find_entry_point(name);
   // PyTorch looks up its whole table at once, and insists on every entry.

@@ -12,6 +12,9 @@ extern "C" {
 /* Starts over with new devices. Nothing of the old ones may still be in use. */
 void simgpu_reset(int devices, size_t capacity, int virtual_memory);
 
+/* As cuDriverGetVersion gives it. Below 12050 there is no cuCtxRecordEvent. */
+void simgpu_set_driver_version(int version);
+
 /* While non-zero, queued work runs only when something waits for it or one of the calls below. */
 void simgpu_hold_work(int hold);
 /* While non-zero, cuMemSetAccess and cuMemUnmap wait for the device's pending work. */
