@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <limits>
 #include <map>
 #include <sstream>
 
 #include "support/error.h"
+#include "support/host_memory.h"
 #include "support/text.h"
 #include "support/units.h"
 
@@ -16,9 +18,14 @@ constexpr size_t kLongestText = 4096;
 
 [[noreturn]] void reject(const std::string& why) { throw Error(TESSALLOC_INVALID_ARGUMENT, why); }
 
+bool means_off(const std::string& value) {
+  const std::string word = lowered(value);
+  return word == "off" || word == "false" || word == "no" || word == "none" || word == "never";
+}
+
 size_t parse_page_size(const std::string& value) {
   if (lowered(value) == "auto") return 0;
-  const size_t size = parse_size(value);
+  const size_t size = parse_memory_size(value);
   if (size == 0 || size % (2 * kMiB) != 0 || size > kGiB) {
     reject("'" + value + "' is not a multiple of 2MiB between 2MiB and 1GiB");
   }
@@ -26,6 +33,7 @@ size_t parse_page_size(const std::string& value) {
 }
 
 double parse_slack(const std::string& value) {
+  if (means_off(value)) return 0;
   const double slack = parse_percentage(value);
   if (slack > 10) reject("'" + value + "' is over 1000%");
   return slack;
@@ -39,41 +47,63 @@ bool parse_plain(const std::string& value) {
   return kind == "plain";
 }
 
-// spill:4 would be four bytes, and do nothing.
-size_t parse_spill(const std::string& value) {
-  const size_t size = parse_size(value);
-  if (size > 0 && size < 2 * kMiB)
-    reject("'" + value + "' is less than a page; write it like 4GiB");
+std::optional<size_t> parse_headroom(const std::string& value) {
+  if (lowered(value) == "auto") return std::nullopt;
+  return means_off(value) ? 0 : parse_memory_size(value);
+}
+
+size_t parse_host_share(const std::string& value, const std::string& root) {
+  const double share = parse_percentage(value);
+  if (share > 1) reject("'" + value + "' is over 100% of the host's memory");
+  const tessalloc_host_memory memory = host_memory(root);
+  const uint64_t limit = memory.cgroup.limit ? memory.cgroup.limit : memory.machine.limit;
+  if (limit == 0) reject("/proc/meminfo does not give the host's memory; write a size like 4GiB");
+  return static_cast<size_t>(share * static_cast<double>(limit));
+}
+
+size_t parse_host_bytes(const std::string& value, size_t least, const std::string& root) {
+  if (means_off(value)) return 0;
+  const bool is_share = !value.empty() && value.back() == '%';
+  const size_t size = is_share ? parse_host_share(value, root) : parse_memory_size(value);
+  if (size > 0 && size < least) {
+    reject("'" + value + "' is less than " + format_size(least) + "; write it like 4GiB or 50%");
+  }
   return size;
 }
 
 int parse_switch(const std::string& value) {
   const std::string word = lowered(value);
   if (word == "on" || word == "true" || word == "yes" || word == "1") return 1;
-  if (word == "off" || word == "false" || word == "no" || word == "0") return 0;
+  if (means_off(word) || word == "0") return 0;
   reject("'" + value + "' is neither on nor off");
 }
 
-double parse_duration(const std::string& value) {
-  static const std::map<std::string, double> units = {
-      {"", 1}, {"s", 1}, {"sec", 1}, {"seconds", 1}, {"m", 60}, {"min", 60}, {"minutes", 60}};
-  std::istringstream text(lowered(value));
-  double number = 0;
-  std::string unit;
-  std::string rest;
-  if (!(text >> number) || !(number > 0) || (text >> unit >> rest) || units.count(unit) == 0) {
-    reject("'" + value + "' is not a time such as 90s or 5min");
+double parse_stall(const std::string& value) {
+  return means_off(value) ? std::numeric_limits<double>::infinity() : parse_seconds(value);
+}
+
+// Puts commas where semicolons, line ends, or blanks before a further key part the items.
+std::string with_commas(std::string text) {
+  bool in_value = false;
+  size_t last_gap = 0;  // the blank before the value's latest word, if any
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == ',' || c == ';' || c == '\n') {
+      text[at] = ',';
+      in_value = false;
+    } else if (c == ':' || c == '=') {
+      if (in_value && last_gap > 0) text[last_gap] = ',';
+      in_value = true;
+      last_gap = 0;
+    } else if (c > ' ' && at > 0 && (text[at - 1] == ' ' || text[at - 1] == '\t')) {
+      last_gap = at - 1;
+    }
   }
-  return number * units.at(unit);
+  return text;
 }
 
-size_t parse_host_limit(const std::string& value) {
-  const size_t size = parse_size(value);
-  if (size > 0 && size < kMiB) reject("'" + value + "' is less than 1MiB; write it like 64GiB");
-  return size;
-}
-
-void assign(Settings& settings, const std::string& key, const std::string& value) {
+void assign(Settings& settings, const std::string& key, const std::string& value,
+            const std::string& root) {
   if (key == "page_size") {
     settings.page_size = parse_page_size(value);
   } else if (key == "slack") {
@@ -81,9 +111,9 @@ void assign(Settings& settings, const std::string& key, const std::string& value
   } else if (key == "segments") {
     settings.plain_segments = parse_plain(value);
   } else if (key == "headroom") {
-    settings.headroom = lowered(value) == "auto" ? std::nullopt : std::optional(parse_size(value));
+    settings.headroom = parse_headroom(value);
   } else if (key == "spill") {
-    settings.spill = lowered(value) == "off" ? 0 : parse_spill(value);
+    settings.spill = parse_host_bytes(value, 2 * kMiB, root);
   } else if (key == "device") {
     settings.switches.device = parse_switch(value);
   } else if (key == "jemalloc") {
@@ -93,9 +123,9 @@ void assign(Settings& settings, const std::string& key, const std::string& value
   } else if (key == "watchdog") {
     settings.switches.watchdog = parse_switch(value);
   } else if (key == "stall") {
-    settings.switches.stall_seconds = parse_duration(value);
+    settings.switches.stall_seconds = parse_stall(value);
   } else if (key == "host_limit") {
-    settings.switches.host_limit = lowered(value) == "off" ? 0 : parse_host_limit(value);
+    settings.switches.host_limit = parse_host_bytes(value, kMiB, root);
   } else {
     reject(
         "unknown key; the keys are device, headroom, host_limit, jemalloc, page_size, pinned, "
@@ -105,14 +135,11 @@ void assign(Settings& settings, const std::string& key, const std::string& value
 
 }  // namespace
 
-void Settings::apply(const std::string& text, const std::string& source) {
+void Settings::apply(const std::string& text, const std::string& source, const std::string& root) {
   if (text.size() > kLongestText) {
     reject(source + " is longer than " + std::to_string(kLongestText) + " characters");
   }
-  std::string separated = text;
-  std::replace_if(
-      separated.begin(), separated.end(), [](char c) { return c == ';' || c == '\n'; }, ',');
-  std::istringstream items(separated);
+  std::istringstream items(with_commas(text));
   std::map<std::string, std::string> seen;
   for (std::string item; std::getline(items, item, ',');) {
     item = trimmed(item);
@@ -121,9 +148,10 @@ void Settings::apply(const std::string& text, const std::string& source) {
       const size_t colon = item.find_first_of(":=");
       if (colon == std::string::npos) reject("write it as key:value");
       std::string key = lowered(trimmed(item.substr(0, colon)));
-      std::replace(key.begin(), key.end(), '-', '_');
+      std::replace_if(
+          key.begin(), key.end(), [](char c) { return c == '-' || c == ' '; }, '_');
       const std::string value = trimmed(item.substr(colon + 1));
-      assign(*this, key, value);
+      assign(*this, key, value, root);
       if (seen.emplace(key, lowered(value)).first->second != lowered(value)) {
         reject("the key is given twice, with different values");
       }

@@ -16,8 +16,8 @@ struct Settings {
   size_t spill = 0;
   tessalloc_switches switches = {1, 1, 1, 1, 60, 0};
 
-  // Applies "key:value,...". `source` names the text in errors.
-  void apply(const std::string& text, const std::string& source);
+  // Applies "key:value,...". `source` names the text in errors. `root` is where /proc and /sys are.
+  void apply(const std::string& text, const std::string& source, const std::string& root = "");
 
   // The defaults, then TESSALLOC_CONF, then `overrides`, which may be null.
   static Settings load(const char* overrides);

@@ -4,6 +4,7 @@ import ctypes
 import gzip
 import io
 import math
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -54,7 +55,12 @@ def parse_capacity(text: str | None, peak_live_bytes: int) -> int:
     """A size, a multiple of the live peak such as `1.02x`, or by default a roomy device."""
     if text is None:
         return min(max(80 << 30, 16 * peak_live_bytes), LARGEST_BLOCK)
-    clean = text.strip().lower()
+    clean = text.strip(" \t\r\n\"'").lower()
+    if re.fullmatch(r"[0-9]+\.?[0-9]*|\.[0-9]+", clean) and 0 < float(clean) < 2 << 20:
+        raise ValueError(
+            f"bad capacity {text!r}: it needs a unit, as in {clean}GiB or {clean}MiB, "
+            f"or {clean}x for a multiple of the live peak"
+        )
     try:
         if clean.endswith("x"):
             capacity = math.floor(float(clean[:-1]) * peak_live_bytes)

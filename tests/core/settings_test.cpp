@@ -2,7 +2,11 @@
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
+#include <unistd.h>
 
+#include <cmath>
+#include <filesystem>
+#include <fstream>
 #include <random>
 
 #include "support/error.h"
@@ -23,8 +27,8 @@ Settings parsed(const std::string& text) {
 }
 
 TEST(Sizes, AreReadAsPeopleTypeThem) {
-  for (const char* text :
-       {"12GiB", "12 gib", " 12GB ", "12g", "12288MiB", "12884901888", "12.0G"}) {
+  for (const char* text : {"12GiB", "12 gib", " 12GB ", "12g", "12288MiB", "12884901888", "12.0G",
+                           "12Gi", "12288 mi", "12884901888 bytes"}) {
     EXPECT_EQ(parse_size(text), 12 * kGiB) << text;
   }
   EXPECT_EQ(parse_size("1.5k"), 1536U);
@@ -43,7 +47,8 @@ TEST(Settings, SpellingsAgree) {
   for (const char* text : {"page_size:8MiB,slack:2.5%,segments:plain",
                            " Page_Size : 8 mb , SLACK: 2.5 % ,, segments:Plain,",
                            "\"page-size=8M;slack=2.5%\r\nsegments='plain'\"",
-                           "slack:2.5%,page_size:8M,segments:plain,slack:2.5%"}) {
+                           "slack:2.5%,page_size:8M,segments:plain,slack:2.5%",
+                           "page size: 8 Mi  slack = 2.5 %\tsegments:plain"}) {
     EXPECT_THAT(parsed(text), testing::FieldsAre(8 * kMiB, 0.025, true, std::nullopt, 0, _))
         << text;
   }
@@ -65,12 +70,55 @@ TEST(Settings, SwitchesAreReadAsPeopleTypeThem) {
   }
 }
 
+TEST(Settings, TimesAreReadAsPeopleTypeThem) {
+  for (const char* time : {"5400", "5400 secs", "90m", "90 Minutes", "1.5h", "1.5 HRS", "1h30m",
+                           "1 hour 30 min", "0h90m0s", "5400000ms", "0.0625 days"}) {
+    EXPECT_DOUBLE_EQ(parsed(std::string("stall:") + time).switches.stall_seconds, 5400) << time;
+  }
+  for (const char* text : {"stall:off", "Stall = Never", "stall:None", "stall:False"}) {
+    EXPECT_TRUE(std::isinf(parsed(text).switches.stall_seconds)) << text;
+  }
+}
+
+TEST(Settings, ABareNumberUnderTwoMiBNeedsAUnit) {
+  for (const std::string key : {"page_size:", "headroom:", "spill:", "host_limit:"}) {
+    for (const char* number : {"24", "1.5", "2097151"}) {
+      EXPECT_THAT([&] { parsed(key + number); }, ThrowsMessage<Error>(HasSubstr("needs a unit")));
+    }
+  }
+  EXPECT_THAT(parsed("page_size:2097152,headroom:512B,spill:0"),
+              testing::FieldsAre(2 * kMiB, _, _, 512, 0, _));
+  EXPECT_EQ(parse_size("4096"), 4096U);  // as tessalloc_parse_size promises
+}
+
+TEST(Settings, APercentageIsOfTheMemoryThatTheJobMayHave) {
+  const std::string root = testing::TempDir() + "settings" + std::to_string(getpid());
+  const auto write = [&](const std::string& path, const std::string& text) {
+    std::filesystem::create_directories(std::filesystem::path(root + path).parent_path());
+    std::ofstream(root + path) << text;
+  };
+  Settings settings;
+  EXPECT_THAT([&] { settings.apply("spill:50%", "", root); },
+              ThrowsMessage<Error>(HasSubstr("meminfo")));
+  write("/proc/meminfo", "MemTotal: 67108864 kB\nMemAvailable: 1048576 kB\n");
+  settings.apply("spill:50%", "", root);
+  EXPECT_EQ(settings.spill, 32 * kGiB);
+  write("/proc/self/cgroup", "0::/job\n");
+  write("/sys/fs/cgroup/job/memory.max", std::to_string(8 * kGiB));
+  settings.apply("spill: 12.5 %,host_limit:75%", "", root);
+  EXPECT_EQ(settings.spill, kGiB);
+  EXPECT_EQ(settings.switches.host_limit, 6 * kGiB);
+  std::filesystem::remove_all(root);
+}
+
 TEST(Settings, ErrorsNameTheSourceAndTheItem) {
-  for (const char* item :
-       {"colour:red",     "page_size:lots", "page_size:3MiB", "page_size:0", "page_size:16",
-        "page_size:2GiB", "slack:0.5",      "slack:-1%",      "slack:5000%", "segments:yes",
-        "headroom:5%",    "spill:4",        "pinned:2",       "stall:0",     "stall:5 days",
-        "stall:1 s 2",    "host_limit:64",  "slack",          "slack:",      "slack:3%"}) {
+  for (const char* item : {"colour:red",   "page_size:lots", "page_size:3MiB", "page_size:0",
+                           "page_size:16", "page_size:2GiB", "slack:0.5",      "slack:-1%",
+                           "slack:5000%",  "segments:yes",   "headroom:5%",    "spill:4",
+                           "pinned:2",     "stall:0",        "stall:5 moons",  "stall:1h30",
+                           "stall:1h-5m",  "stall:10:00",    "spill:101%",     "spill:on",
+                           "spill:1KiB",   "stall:1 s 2",    "host_limit:64",  "slack",
+                           "slack:",       "slack:3%"}) {
     EXPECT_THAT([&] { parsed(std::string("slack:2%,") + item); },
                 ThrowsMessage<Error>(AllOf(HasSubstr("TESSALLOC_CONF"), HasSubstr(item))));
   }

@@ -154,8 +154,12 @@ def test_a_missing_file_is_one_line_and_status_2():
 
 
 def test_capacities():
-    texts = ["1.5x", " 1.5 X ", "1500", "1500B"]
+    texts = ["1.5x", " 1.5 X ", "1500 bytes", "1500B"]
     assert [replay.parse_capacity(text, 1000) for text in texts] == [1500] * 4
+    assert [replay.parse_capacity(text, 1) for text in ("2097152", "2Mi")] == [2 * MIB] * 2
+    for text in ["24", " 23.5 ", "2097151"]:
+        with pytest.raises(ValueError, match="needs a unit"):
+            replay.parse_capacity(text, 1000)
     for text in ["", "x", "1.02", "1,02x", "-1x", "nanx", "infx", "0", "12 gigs"]:
         with pytest.raises(ValueError, match=f"bad capacity {text!r}"):
             replay.parse_capacity(text, 1000)
