@@ -1,0 +1,52 @@
+"""NCCL_GRAPH_REGISTER, by the version of the NCCL that is loaded."""
+
+import os
+import sys
+
+import pytest
+
+from conftest import run
+from programs import succeeded
+from tessalloc import _nccl
+
+VARIABLE = "NCCL_GRAPH_REGISTER"
+
+
+@pytest.mark.parametrize(
+    ("version", "variables", "settings", "expected", "warns"),
+    [
+        (22705, {}, "", "0", False),
+        (22802, {VARIABLE: ""}, "", "0", False),
+        (None, {}, "", "0", False),
+        (22803, {}, "", None, False),
+        (22705, {VARIABLE: "0"}, "", "0", False),
+        (22705, {VARIABLE: "1"}, "", "1", True),
+        (None, {VARIABLE: "1"}, "", "1", False),
+        (22705, {VARIABLE: "1"}, "segments:plain", "1", False),
+        (22705, {"TESSALLOC_CONF": "slack:1%; Segments = 'Plain'"}, "", None, False),
+        (22705, {"TESSALLOC_CONF": "segments:plain"}, "segments:expandable", "0", False),
+    ],
+)
+def test_only_an_old_nccl_on_mapped_memory_is_held_back(
+    monkeypatch, capsys, version, variables, settings, expected, warns
+):
+    monkeypatch.setattr(os, "environ", dict(variables))
+    monkeypatch.setattr(_nccl, "loaded_version", lambda: version)
+    for _ in range(2):
+        _nccl.protect_captured_collectives(settings)
+    assert os.environ.get(VARIABLE) == expected
+    assert capsys.readouterr().err.count("before 2.28.3") == warns
+
+
+def test_the_version_is_that_of_the_loaded_library(script, tmp_path):
+    source = script("int ncclGetVersion(int* out) { *out = 22705; return 0; }", "nccl.c")
+    library = tmp_path / "library.so"
+    succeeded(run("cc", "-shared", "-fPIC", "-Wl,-soname,libnccl.so.2", "-o", library, source))
+    job = script(f"""
+        import ctypes
+        from tessalloc import _nccl
+        print(_nccl.loaded_version())
+        ctypes.CDLL("{library}")
+        print(_nccl.loaded_version())
+    """)
+    assert succeeded(run(sys.executable, job)).split() == ["None", "22705"]
