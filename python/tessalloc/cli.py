@@ -25,8 +25,8 @@ def _parser() -> argparse.ArgumentParser:
 
     run = commands.add_parser(
         "run",
-        help="run a Python program, and its children, on Tessalloc",
-        usage="tessalloc run [--record FILE] [--no-retry] (SCRIPT | -m MODULE) [ARGS ...]",
+        help="run a script or a command, and every Python below it, on Tessalloc",
+        usage="tessalloc run [--record FILE] [--no-retry] (SCRIPT | -m MODULE | COMMAND) ...",
     )
     env = commands.add_parser("env", help="print what `run` sets, as shell exports")
     for command in (run, env):
@@ -37,7 +37,7 @@ def _parser() -> argparse.ArgumentParser:
         )
     env.add_argument("--paddle", action="store_true", help="also check the installed Paddle")
     run.add_argument("--record", type=Path, metavar="FILE", help="write a trace, one for each rank")
-    run.add_argument("program", metavar="SCRIPT", help="or -m MODULE, or a command on the PATH")
+    run.add_argument("program", metavar="SCRIPT", help="or -m MODULE, or any command")
 
     play = commands.add_parser("replay", help="see how a recorded job would fare, without a GPU")
     play.add_argument("trace", type=Path, help="a trace or a PyTorch snapshot, gzipped or not")
@@ -105,8 +105,9 @@ def _dispatch(arguments: list[str]) -> int:
 
 
 def main() -> int:
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # so that `| head` ends it as it ends `cat`
     try:
         return _dispatch(sys.argv[1:])
-    except (ValueError, _core.TessallocError) as error:
+    except (ValueError, OSError, _core.TessallocError) as error:
         print(f"tessalloc: error: {error}", file=sys.stderr)
         return 2

@@ -2,15 +2,15 @@
 
 import ctypes
 import os
+import re
 import secrets
 import shlex
-import shutil
 import signal
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from tessalloc import _core
+from tessalloc import _command, _core, _outputs, recorded
 from tessalloc.host import curves, malloc, watchdog
 
 
@@ -46,7 +46,12 @@ def variables(retry: bool = True) -> dict[str, str]:
             listed = (inherited or "").replace(os.pathsep, " ").split()
             others = [each for each in listed if Path(each).name != Path(malloc.PRELOAD).name]
         if ours or inherited:
-            found[name] = os.pathsep.join([*ours, *(each for each in others if each not in ours)])
+            entries = [*ours, *(each for each in others if each not in ours)]
+            if name == "LD_PRELOAD":  # AddressSanitizer refuses to start unless it comes first
+                entries.sort(
+                    key=lambda each: not re.match(r"lib(clang_rt\.)?asan", Path(each).name)
+                )
+            found[name] = os.pathsep.join(entries)
     return found
 
 
@@ -59,10 +64,23 @@ def exports(retry: bool = True) -> str:
 def _ask_to_record(path: Path) -> int:
     if path.is_dir() or not os.access(path.absolute().parent, os.W_OK):
         raise ValueError(f"--record: cannot write a file at {path}")
+    if not _outputs.may_replace(path, recorded.MAGIC):
+        raise ValueError(
+            f"--record: {path} exists and is no recorded trace that may be replaced; "
+            "choose another name, or remove it"
+        )
     # The number tells this run's files from those of an earlier one, which are replaced.
     run_number = secrets.randbits(63) + 1
     os.environ["TESSALLOC_RECORD"] = f"{run_number}:{path.absolute()}"
     return run_number
+
+
+def _host_record(trace: Path, run_number: int) -> curves.Writer | None:
+    try:
+        return curves.Writer(trace, run_number)
+    except OSError as error:  # such as a full disk, which need not stop the job
+        print(f"tessalloc: warning: cannot record the host's memory: {error}", file=sys.stderr)
+        return None
 
 
 def record_if_asked(core: ctypes.c_void_p) -> None:
@@ -74,23 +92,17 @@ def record_if_asked(core: ctypes.c_void_p) -> None:
 def run(arguments: list[str], retry: bool = True, record: Path | None = None) -> NoReturn:
     """Becomes the program, so that its exit status and signals need no forwarding."""
     switches = _core.switches()  # a typo in TESSALLOC_CONF should not wait for `import torch`
-    first = arguments[0]
-    if first.startswith("-") and not first.startswith("-m"):
-        raise ValueError(f"run takes SCRIPT or -m MODULE first, not {first}")
-    command = [sys.executable, *arguments]
-    if not first.startswith("-m") and not Path(first).exists():
-        program = shutil.which(first)
-        if program is None:
-            raise ValueError(f"{first}: no such script or command")
-        command = [program, *arguments[1:]]
-
+    command = _command.resolve(arguments)
     host_record = None
     if record is not None:
         run_number = _ask_to_record(record.expanduser())
-        host_record = curves.Writer(record.expanduser(), run_number) if switches.watchdog else None
+        host_record = _host_record(record.expanduser(), run_number) if switches.watchdog else None
     os.environ.update(variables(retry))
     if switches.watchdog:
         watchdog.start(switches, host_record)
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored_by_python, signal.SIG_DFL)
-    os.execv(command[0], command)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        raise ValueError(f"{command[0]}: cannot be run: {error.strerror}") from None

@@ -8,7 +8,7 @@ from typing import Any
 
 from plotly import graph_objects as go
 
-from tessalloc import _core, replay
+from tessalloc import _core, _outputs, replay
 from tessalloc._sizes import format_size
 from tessalloc._survey import MOST_POINTS, Survey, survey
 from tessalloc.host import curves
@@ -22,6 +22,10 @@ _COLOURS = {"live": "#1f6fb4", "reserved": "#8c8c8c", "spilled": "#d9731a", "cap
 _COLOURS |= {"main": "#1f6fb4", "workers": "#2e8b57", "slack": "#d9731a", "limit": "#c0392b"}
 _COLOURS |= {"page cache": "#8c8c8c", "shm": "#8e5ea2"}
 _PLOT_OPTIONS = {"full_html": False, "config": {"displayModeBar": False}}
+# Every release's page begins so, which is how one is told from other files.
+_OPENING = """<!DOCTYPE html>
+<html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">
+<title>Tessalloc: """
 _STYLE = """
 body { font: 16px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 1.5em auto; color: #222 }
 h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin: 1.2em 0 .2em }
@@ -212,17 +216,26 @@ def _sections(trace: Path, capacity: str | None, device: int | None) -> str:
     return _device_sections(recording, capacity) + (_host_section(host, False) if host else "")
 
 
+def _check_output(output: Path, trace: Path) -> None:
+    if output.exists() and trace.exists() and output.samefile(trace):
+        raise ValueError(f"{output}: the page would replace its own trace")
+    is_stream = output.is_fifo() or output.is_char_device()  # such as /dev/stdout
+    if not (is_stream or _outputs.may_replace(output, _OPENING.encode())):
+        raise ValueError(
+            f"{output} exists and is no report that may be replaced; "
+            "choose another name with -o, or remove it"
+        )
+
+
 def write(
     trace: Path, output: Path, capacity: str | None = None, device: int | None = None
 ) -> None:
-    if output.exists() and trace.exists() and output.samefile(trace):
-        raise ValueError(f"{output}: the page would replace its own trace")
-    page = f"""<!DOCTYPE html>
-<html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">
-<title>Tessalloc: {escape(trace.name)}</title><style>{_STYLE}</style>
+    _check_output(output, trace)
+    page = f"""{_OPENING}{escape(trace.name)}</title><style>{_STYLE}</style>
 <h1>{escape(trace.name)}</h1>
 {_sections(trace, capacity, device)}</html>
 """
+    _check_output(output, trace)  # again, since the page may have taken minutes
     try:
         output.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:

@@ -1,122 +1,122 @@
 #include "support/recorder.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <cstdlib>
-#include <cstring>
-#include <filesystem>
+#include <stdexcept>
 #include <system_error>
 #include <utility>
 
-#include "support/error.h"
+#include "support/guarded_mapping.h"
+#include "support/trace_file.h"
 #include "support/units.h"
 #include "support/warning.h"
 
 namespace tessalloc {
 namespace {
 
-struct Header {
-  std::array<char, 8> magic = {'\x89', 'T', 'E', 'S', 'S', 'T', 'R', 'C'};
-  uint64_t version = 1;
-  uint64_t run = 0;
-  uint64_t device_bytes = 0;
-};
-
 // Chunks grow with the file, so that a short job leaves little padding.
 constexpr size_t kFirstChunk = 256 * kKiB;
 constexpr size_t kLargestChunk = 8 * kMiB;
+constexpr size_t kBytesBetweenChecks = 4 * kKiB;
+constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which older headers lack
 
-std::string with_infix(const std::string& path, const std::string& infix) {
-  std::filesystem::path changed(path);
-  return changed.replace_filename(changed.stem().string() + '.' + infix +
-                                  changed.extension().string());
+size_t chunk_bytes_at(size_t offset) { return std::clamp(offset, kFirstChunk, kLargestChunk); }
+
+[[noreturn]] void report_interference() {
+  throw std::runtime_error("the file was truncated or overwritten");
+}
+
+// Takes the disk's room now, while running out of it is still an error code.
+void extend(int file, size_t from, size_t to) {
+  struct stat status = {};
+  if (fstat(file, &status) != 0 || static_cast<size_t>(status.st_size) != from) {
+    report_interference();
+  }
+  rlimit limit = {};
+  getrlimit(RLIMIT_FSIZE, &limit);  // going over it would raise SIGXFSZ
+  const int error = to > limit.rlim_cur ? EFBIG
+                                        : posix_fallocate(file, static_cast<off_t>(from),
+                                                          static_cast<off_t>(to - from));
+  if (error != 0) throw std::system_error(error, std::generic_category());
+}
+
+std::unique_ptr<GuardedMapping> map_chunk(int file, size_t offset) {
+  const size_t bytes = chunk_bytes_at(offset);
+  extend(file, std::max(offset, sizeof(TraceHeader)), offset + bytes);
+  auto chunk = std::make_unique<GuardedMapping>(file, offset, bytes);
+  madvise(chunk->address(), bytes, kPopulateWrite);
+  return chunk;
 }
 
 }  // namespace
 
-Recorder::Recorder(const std::string& path, uint64_t run, size_t device_bytes) {
-  const char* rank = std::getenv("RANK");  // NOLINT(concurrency-mt-unsafe)
-  const bool ranked = rank && *rank && std::strspn(rank, "0123456789") == std::strlen(rank);
-  open_unused(ranked ? with_infix(path, std::string("rank") + rank) : path, run);
-  chunk_ = file_ < 0 ? Chunk{nullptr, 0, errno} : map_chunk(0, kFirstChunk);
-  if (!chunk_.words) {
-    close(file_);
-    throw Error(TESSALLOC_HOST_ERROR,
-                "cannot record to " + path_ + ": " + std::generic_category().message(chunk_.error));
-  }
-  Header header;
+Recorder::Recorder(const std::string& path, uint64_t run, size_t device_bytes)
+    : file_(std::make_unique<TraceFile>()) {
+  TraceHeader header;
   header.run = run;
-  header.device_bytes = device_bytes;
-  std::memcpy(chunk_.words, &header, sizeof header);
-  next_ = chunk_.words + sizeof header / sizeof *next_;
-  end_ = chunk_.words + chunk_.bytes / sizeof *next_;
-  prepare_next({});
-}
-
-Recorder::~Recorder() {
-  for (const Chunk& chunk : {chunk_, coming_.valid() ? coming_.get() : Chunk{}}) {
-    if (chunk.words) munmap(chunk.words, chunk.bytes);
-  }
-  close(file_);
-}
-
-void Recorder::open_unused(const std::string& path, uint64_t run) {
-  for (size_t number = 1;; ++number) {
-    path_ = number == 1 ? path : with_infix(path, std::to_string(number));
-    file_ = open(path_.c_str(), O_RDWR | O_CREAT | O_CLOEXEC, 0666);
-    if (file_ < 0) return;
-    const bool in_use = flock(file_, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK;
-    Header found;
-    const bool of_this_run = run != 0 && read(file_, &found, sizeof found) > 0 && found.run == run;
-    if (!in_use && !of_this_run) break;
-    close(file_);
-  }
-  if (ftruncate(file_, 0) != 0) {
-    const int cause = errno;
-    close(std::exchange(file_, -1));
-    errno = cause;
+  header.device_bytes = last_word_ = device_bytes;
+  try {
+    file_->create(path, header);
+    chunk_ = map_chunk(file_->descriptor(), 0);
+    next_ = end_ = static_cast<uint64_t*>(chunk_->address()) + sizeof header / sizeof *next_;
+    prepare_next(nullptr);
+  } catch (const std::runtime_error& error) {
+    has_ended_ = true;
+    warn("cannot record to " + file_->path() + ", so the job runs without: " + error.what());
   }
 }
 
-Recorder::Chunk Recorder::map_chunk(size_t offset, size_t bytes) const {
-  // Writing to a mapping of a full disk would be SIGBUS.
-  const int error = posix_fallocate(file_, static_cast<off_t>(offset), static_cast<off_t>(bytes));
-  if (error != 0) return {nullptr, 0, error};
-  void* mapped =
-      mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, file_, static_cast<off_t>(offset));
-  if (mapped == MAP_FAILED) return {nullptr, 0, errno};
-  for (size_t at = 0; at < bytes; at += 4 * kKiB) static_cast<volatile char*>(mapped)[at] = 0;
-  return {static_cast<uint64_t*>(mapped), bytes};
-}
+Recorder::~Recorder() = default;
 
 // Page faults cost more than the writing, so another thread takes them in advance.
-void Recorder::prepare_next(Chunk finished) {
-  file_size_ += chunk_.bytes;
-  coming_ =
-      std::async(std::launch::async | std::launch::deferred, [this, finished, offset = file_size_] {
-        if (finished.words) munmap(finished.words, finished.bytes);
-        return map_chunk(offset, std::min(offset, kLargestChunk));
-      });
+void Recorder::prepare_next(std::unique_ptr<GuardedMapping> finished) {
+  coming_ = std::async(std::launch::async | std::launch::deferred,
+                       [file = file_->descriptor(), old = std::shared_ptr(std::move(finished)),
+                        offset = chunk_offset_ + chunk_bytes_at(chunk_offset_)]() mutable {
+                         old.reset();
+                         return map_chunk(file, offset);
+                       });
 }
 
-void Recorder::advance() {
-  if (coming_.valid()) {
-    const Chunk fresh = coming_.get();
-    if (fresh.words) {
-      prepare_next(std::exchange(chunk_, fresh));
-      next_ = fresh.words;
-      end_ = next_ + fresh.bytes / sizeof *next_;
-      return;
+size_t Recorder::offset_of_next() const {
+  const auto words = static_cast<size_t>(next_ - static_cast<uint64_t*>(chunk_->address()));
+  return chunk_offset_ + words * sizeof *next_;
+}
+
+void Recorder::check_and_write(uint64_t word) {
+  if (has_ended_) return;
+  try {
+    const size_t offset = offset_of_next();
+    uint64_t in_file = 0;
+    const auto last_offset = static_cast<off_t>(offset - sizeof word);
+    if (pread(file_->descriptor(), &in_file, sizeof in_file, last_offset) != sizeof in_file ||
+        in_file != last_word_) {
+      report_interference();
     }
-    warn("the trace in " + path_ + " ends here: " + std::generic_category().message(fresh.error));
+    if (offset == chunk_offset_ + chunk_bytes_at(chunk_offset_)) {
+      auto finished = std::exchange(chunk_, coming_.get());
+      chunk_offset_ = offset;
+      next_ = static_cast<uint64_t*>(chunk_->address());
+      prepare_next(std::move(finished));
+    }
+    last_word_ = word;
+    if (GuardedMapping::is_guarded()) {
+      end_ = next_ + (kBytesBetweenChecks - offset % kBytesBetweenChecks) / sizeof word;
+      *next_++ = word;
+    } else {
+      file_->write_at(offset, &word, sizeof word);
+      end_ = ++next_;
+    }
+  } catch (const std::runtime_error& error) {
+    has_ended_ = true;
+    end_ = next_;
+    warn("the trace in " + file_->path() + " ends here, and the job goes on: " + error.what());
   }
-  next_ = &nowhere_;
-  end_ = next_ + 1;
 }
 
 }  // namespace tessalloc

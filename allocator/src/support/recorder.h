@@ -5,11 +5,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <future>
+#include <memory>
 #include <string>
 
 namespace tessalloc {
 
-// For one thread at a time.
+class GuardedMapping;
+class TraceFile;
+
+// For one thread at a time. Trouble with the file ends the trace with a warning, never the job.
 class Recorder {
  public:
   enum Kind : uint8_t {
@@ -28,15 +32,17 @@ class Recorder {
 
   static constexpr size_t kLargestNumber = (size_t{1} << 44) - 1;
 
-  // See tessalloc_record. Throws Error if no file can be made.
+  // See tessalloc_record.
   Recorder(const std::string& path, uint64_t run, size_t device_bytes);
   ~Recorder();
   Recorder(const Recorder&) = delete;
   Recorder& operator=(const Recorder&) = delete;
 
   void write(Kind kind, uint64_t number = 0, uint64_t tag = 0) {
-    if (next_ == end_) advance();
-    *next_++ = number << 20 | (tag & 0xffff) << 4 | kind;
+    const uint64_t word = number << 20 | (tag & 0xffff) << 4 | kind;
+    // If the last word is gone, the file now holds what someone else has put there.
+    if (kind == kStep || next_ == end_ || next_[-1] != last_word_) return check_and_write(word);
+    *next_++ = last_word_ = word;
   }
 
   // Returns the block's number, which is its place among the allocations.
@@ -46,26 +52,21 @@ class Recorder {
   }
 
  private:
-  struct Chunk {
-    uint64_t* words = nullptr;
-    size_t bytes = 0;
-    int error = 0;
-  };
-
-  void open_unused(const std::string& path, uint64_t run);
-  Chunk map_chunk(size_t offset, size_t bytes) const;
-  void advance();
-  void prepare_next(Chunk finished);
+  // Checks that the file is intact and that the mapping is safe; see Note [Truncated under a
+  // mapping]. While it is not, every word comes here and is written by a system call.
+  void check_and_write(uint64_t word);
+  size_t offset_of_next() const;
+  void prepare_next(std::unique_ptr<GuardedMapping> finished);
 
   uint64_t* next_ = nullptr;
-  uint64_t* end_ = nullptr;
+  uint64_t* end_ = nullptr;  // where the next check is due
+  uint64_t last_word_ = 0;
   uint64_t allocations_ = 0;
-  std::string path_;
-  int file_ = -1;
-  size_t file_size_ = 0;
-  Chunk chunk_;
-  std::future<Chunk> coming_;
-  uint64_t nowhere_ = 0;  // takes the writes once the disk is full
+  bool has_ended_ = false;
+  size_t chunk_offset_ = 0;
+  std::unique_ptr<TraceFile> file_;
+  std::unique_ptr<GuardedMapping> chunk_;
+  std::future<std::unique_ptr<GuardedMapping>> coming_;
 };
 
 }  // namespace tessalloc

@@ -1,35 +1,60 @@
 """The watchdog's record of the host's memory, as JSON lines. docs/replay.md has the format."""
 
 import contextlib
-import glob
 import json
 import os
+import re
+import sys
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from tessalloc import _outputs
 
 VERSION = 1
 SUFFIX = ".host"
 SIZES = ("main", "workers", "slack", "page_cache", "shm", "limit")
+_SIGNATURE = b'{"tessalloc_host"'
 _LARGEST_FILE = 64 << 20
+_HANDOVER_SECONDS = 1.0  # the watchdog of a job that has just ended takes a moment to notice
+
+
+def _name(trace: Path, rank: str | None) -> Path:
+    return Path(f"{trace}.rank{rank}{SUFFIX}" if rank else f"{trace}{SUFFIX}")
 
 
 class Writer:
+    """Takes the first name that holds no other kind of file, and that no other job is writing."""
+
     def __init__(self, trace: Path, run: int) -> None:
-        rank = os.environ.get("RANK", "")
-        infix = f".rank{rank}" if rank.isdecimal() else ""
-        path = Path(f"{trace}{infix}{SUFFIX}")
-        try:
-            self._file = path.open("wb", buffering=0)
-        except OSError as error:
-            raise ValueError(f"--record: cannot write {path}: {error.strerror}") from None
+        deadline = time.monotonic() + _HANDOVER_SECONDS
+        for name in _outputs.numbered(trace):
+            path = _name(name, _outputs.rank())
+            if not _outputs.may_replace(path, _SIGNATURE):
+                print(
+                    f"tessalloc: warning: {path} is no record of the host that may be replaced, "
+                    "so it is kept and the record gets the next number",
+                    file=sys.stderr,
+                )
+                continue
+            self._file = path.open("ab", buffering=0)
+            if _outputs.lock(self.fileno(), deadline):
+                break
+            self._file.close()
+        self._file.truncate(0)
+        self._size = 0
         self.add(tessalloc_host=VERSION, run=run)
 
     def fileno(self) -> int:
         return self._file.fileno()
 
     def add(self, **row: object) -> None:
-        with contextlib.suppress(OSError):  # a full disk must not end the watch
-            self._file.write(f"{json.dumps(row)}\n".encode())
+        """The record ends where the disk fills up or someone else changes the file."""
+        line = f"{json.dumps(row)}\n".encode()
+        expected, self._size = self._size, -1
+        with contextlib.suppress(OSError):
+            if os.fstat(self.fileno()).st_size == expected and self._file.write(line) == len(line):
+                self._size = expected + len(line)
 
 
 @dataclass
@@ -67,8 +92,8 @@ def read(path: Path) -> Curves:
 
 
 def beside(trace: Path, run: int) -> Curves | None:
-    """That run's, which all its ranks share."""
-    for path in sorted(trace.parent.glob(f"*{SUFFIX}")):
+    """That of the `tessalloc run` under which the trace was recorded, whatever its name."""
+    for path in filter(Path.is_file, sorted(trace.parent.glob(f"*{SUFFIX}"))):
         with contextlib.suppress(OSError), path.open("rb") as file:
             if f'"run": {run}}}'.encode() in file.readline(200):
                 return read(path)
@@ -78,10 +103,15 @@ def beside(trace: Path, run: int) -> Curves | None:
 def in_place_of(trace: Path) -> Curves | None:
     """The record itself, or all that a job without a GPU has left of that trace."""
     with contextlib.suppress(OSError):
-        if trace.is_file():
+        if trace.is_file() and trace.stat().st_size > 0:
             with trace.open("rb") as file:
-                return read(trace) if b'{"tessalloc_host"' in file.read(64) else None
-    # The ranks of a job with GPUs write under other names, and their traces say more.
-    has_ranks = any(trace.parent.glob(f"{glob.escape(trace.stem)}.rank*{trace.suffix}"))
-    record = Path(f"{trace}{SUFFIX}")
-    return read(record) if record.exists() and not (trace.exists() or has_ranks) else None
+                return read(trace) if _SIGNATURE in file.read(64) else None
+        # The ranks of a job with GPUs write under other names, and their traces say more.
+        if (trace.exists() and not trace.is_file()) or _outputs.of_ranks(trace):
+            return None
+        names = [_name(trace, None), _name(trace, "0")]
+        if ranked := re.fullmatch(r"(.*)\.rank(\d+)([^/]*)", str(trace)):
+            names.append(_name(Path(ranked[1] + ranked[3]), ranked[2]))
+        if records := [name for name in names if name.is_file()]:
+            return read(max(records, key=lambda name: name.stat().st_mtime))
+    return None

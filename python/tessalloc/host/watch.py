@@ -12,14 +12,15 @@ from typing import Any
 import psutil
 
 from tessalloc import _core
-from tessalloc.host import curves, diagnosis, sampling, sockets
+from tessalloc.host import curves, diagnosis, sampling, sockets, uncovered
 from tessalloc.host.alarms import Alarms
 from tessalloc.host.sampling import Member, Resource
 
 _TICK_SECONDS = 0.25
-_CPU_SHARE = 0.005  # for each of the two dearer readings
+_CPU_SHARE = 0.005  # for each of the dearer readings
 _QUESTION_SECONDS, _REPLY_SECONDS = 1.0, 0.3
 _ROWS_PER_AGE = 1000  # so that a week's record stays small
+_LOOKS_PER_AGE = 20  # for a Python without Tessalloc, which mostly starts early
 
 
 class _Pace:
@@ -101,6 +102,7 @@ class Watch:
         self._alarms = Alarms(switches.stall_seconds, self._say)
         self._began = self._last_progress = self._next_question = time.monotonic()
         self._tree_pace, self._pages_pace = _Pace(), _Pace()
+        self._lookout, self._lookout_pace = uncovered.Lookout(), _Pace()
         self._processes: list[Any] = []
         self._has_workers = False
 
@@ -125,6 +127,12 @@ class Watch:
                 self._alarms.note_progress(
                     now, self._last_progress, self._has_workers, self._members
                 )
+        if now >= self._lookout_pace.due:
+            with self._lookout_pace.paying(
+                max(_TICK_SECONDS, (now - self._began) / _LOOKS_PER_AGE)
+            ):
+                if warning := self._lookout.warning(self._processes):
+                    self._say(warning)
         if (self._host_limit or self._record) and now >= self._pages_pace.due:
             with self._pages_pace.paying((now - self._began) / _ROWS_PER_AGE):
                 members = self._members()

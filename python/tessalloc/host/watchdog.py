@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import signal
 import socket
 from pathlib import Path
 
@@ -23,6 +24,7 @@ def start(switches: _core.Switches, record: curves.Writer | None) -> None:
             return
         try:
             os.setsid()  # out of reach of Ctrl-C
+            signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # its record outlives a closed stderr
             if not os.fork():  # and no child of the job, which may wait for all of those
                 _detach({2, listener.fileno(), record.fileno() if record else 2})
                 from tessalloc.host.watch import Watch
