@@ -56,6 +56,15 @@ if(NOT EXISTS ${JEMALLOC_SOURCE}/configure)
   file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION ${PROJECT_BINARY_DIR})
 endif()
 
+# jemalloc refuses to start on pages larger than those it was built for, and by default takes the
+# build machine's. ARM and POWER kernels come with pages of up to 64 KiB, as on Grace Hopper. The
+# default huge page varies too, by the kernel's command line.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
+  set(jemalloc_lg_page 12)
+else()
+  set(jemalloc_lg_page 16)
+endif()
+
 # A static library NAME, configured with the remaining arguments.
 function(add_jemalloc name)
   set(folder ${PROJECT_BINARY_DIR}/${name})
@@ -63,7 +72,8 @@ function(add_jemalloc name)
   # By a relative path, since configure refuses one with a space.
   ExternalProject_Add(${name}_build SOURCE_DIR ${JEMALLOC_SOURCE} BINARY_DIR ${folder}
     CONFIGURE_COMMAND sh ../jemalloc-${jemalloc_version}/configure --quiet --disable-cxx
-                      --disable-doc "EXTRA_CFLAGS=-g0 -w" ${ARGN}
+                      --disable-doc --with-lg-page=${jemalloc_lg_page} --with-lg-hugepage=21
+                      "EXTRA_CFLAGS=-g0 -w" ${ARGN}
     BUILD_COMMAND ${GNU_MAKE} --silent -j${cores} lib/libjemalloc_pic.a
     BUILD_BYPRODUCTS ${folder}/lib/libjemalloc_pic.a
     INSTALL_COMMAND "")

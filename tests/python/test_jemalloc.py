@@ -66,6 +66,28 @@ def test_the_first_arena_keeps_an_images_buffers(script):
     assert succeeded(cli("run", job)) == "64\n"
 
 
+def compiled(script, name, source, *options):
+    path = script(source, f"{name}.c")
+    succeeded(run("gcc", "-fno-builtin", path, "-o", path.with_suffix(""), *options))
+    return path.with_suffix("")
+
+
+def test_a_deeply_bound_library_runs_with_jemalloc_off(script):
+    source = '#include <stdlib.h>\n#include <string.h>\nvoid use(void) { free(strdup("x")); }'
+    library = compiled(script, "deep", source, "-shared", "-fPIC")
+    job = script(f"import ctypes, os; ctypes.CDLL({str(library)!r}, os.RTLD_DEEPBIND).use()")
+    succeeded(cli("run", job, env={"TESSALLOC_CONF": "jemalloc:off"}))
+
+
+def test_address_sanitizer_still_finds_faults_when_started_as_the_manual_says(script):
+    source = "#include <stdlib.h>\nint main(void) { return ((char*)malloc(1))[1]; }"
+    faulty = compiled(script, "faulty", source, "-fsanitize=address")
+    runtime = succeeded(run("gcc", "-print-file-name=libasan.so")).strip()
+    preloaded = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
+    assert "heap-buffer-overflow" in cli("run", faulty, env=preloaded).stderr
+    assert "heap-buffer-overflow" in cli("run", "env", "-u", "LD_PRELOAD", faulty).stderr
+
+
 def test_other_programs_get_no_thread():
     assert "Threads:\t1\n" in succeeded(cli("run", "cat", "/proc/self/status"))
 
