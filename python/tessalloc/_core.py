@@ -88,6 +88,7 @@ def library() -> ctypes.CDLL:
     core.tessalloc_destroy.argtypes = [pointer]
     core.tessalloc_get_stats.argtypes = [pointer, ctypes.c_int, pointer, size]
     core.tessalloc_is_ticket.argtypes = [text, size]
+    core.tessalloc_check_pickle.argtypes = [text, size]
     core.tessalloc_parse_size.argtypes = [text, pointer]
     core.tessalloc_replay_watched.argtypes = [pointer, size, text, size, size, *[pointer] * 3, size]
     core.tessalloc_verdict_name.argtypes = [ctypes.c_int64]
@@ -156,5 +157,5 @@ def host_limits() -> list[HostLimit]:
 
 def parse_size(text: str) -> int:
     size = ctypes.c_size_t()
-    check(library().tessalloc_parse_size(text.encode(), ctypes.byref(size)))
+    check(library().tessalloc_parse_size(text.encode(errors="replace"), ctypes.byref(size)))
     return size.value

@@ -8,6 +8,8 @@ ALLOCATE, FREE, RECORD_STREAM = 0, 1, 2
 MARKS = {"step": 3, "eval": 4, "epoch": 5, "train": 6}
 LARGEST_NUMBER = 2**64 - 1
 LARGEST_BLOCK = 2**50
+LARGEST_FILE = 2 << 30  # of a snapshot or a text trace, unpacked
+TOO_LARGE = "it is over the limit of 2 GiB"
 _WORDS_PER_EVENT = 4
 
 

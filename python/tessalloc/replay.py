@@ -1,22 +1,21 @@
 """`tessalloc replay`: runs a recording through the allocator's policy on a model of the driver."""
 
 import ctypes
-import gzip
 import io
 import math
+import os
 import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
-from tessalloc import _core, recorded
+from tessalloc import _core, _outputs, _unzip, recorded
 from tessalloc._meter import Meter, MeteredFile
-from tessalloc.recording import LARGEST_BLOCK, Recording
+from tessalloc.recording import LARGEST_BLOCK, LARGEST_FILE, TOO_LARGE, Recording
 from tessalloc.snapshot import read_snapshot
 from tessalloc.trace import read_trace
 
-_GZIP_MAGIC = b"\x1f\x8b"
 _PICKLE_MAGIC = b"\x80"
 _SAMPLES = 2000
 _Progress = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_size_t] * 3)
@@ -32,18 +31,28 @@ class _Watcher(ctypes.Structure):
     )
 
 
+def _name_the_ranks(path: Path) -> str:
+    ranks = _outputs.of_ranks(path)
+    return f"; each rank has its own trace, such as {ranks[0]}" if ranks else ""
+
+
 def load(path: Path, device: int | None = None) -> Recording:
     """Reads a trace or a snapshot, gzipped or not, whatever its name."""
     try:
         with io.BufferedReader(MeteredFile(path), 1 << 20) as raw:
-            zipped = raw.peek(2).startswith(_GZIP_MAGIC)
-            file = cast(io.BufferedReader, gzip.GzipFile(fileobj=raw)) if zipped else raw
+            file = _unzip.unzipped(raw) if raw.peek(2).startswith(_unzip.MAGIC) else raw
             if file.peek(1).startswith(recorded.MAGIC[:1]):
                 recording = recorded.read(file)
+            elif os.fstat(raw.fileno()).st_size > LARGEST_FILE:
+                raise ValueError(TOO_LARGE)
             elif file.peek(1).startswith(_PICKLE_MAGIC):
                 recording = read_snapshot(file, device)
             else:
                 recording = read_trace(io.TextIOWrapper(file, "utf-8-sig", errors="replace"))
+    except FileNotFoundError as error:
+        raise ValueError(f"{path}: {error.strerror}{_name_the_ranks(path)}") from None
+    except MemoryError:
+        raise ValueError(f"{path}: it does not fit in this process's memory") from None
     except (OSError, EOFError, zlib.error, ValueError) as error:
         raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
     if recording.peak_live_bytes == 0:

@@ -2,12 +2,18 @@
 
 import io
 import pickle
-from collections.abc import Iterator
+import reprlib
+from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import IO, Any, NoReturn
 
-from tessalloc.recording import LARGEST_NUMBER, Recording
+from tessalloc import _core
+from tessalloc.recording import LARGEST_FILE, LARGEST_NUMBER, TOO_LARGE, Recording
 
-LARGEST_SNAPSHOT = 2 << 30
+LARGEST_SNAPSHOT = LARGEST_FILE
+# A record that is written out takes more than this, and a reference to an earlier one less.
+_BYTES_PER_RECORD = 16
+_RECORDS_ALLOWED_ANYWAY = 1_000_000
 
 
 class _DataUnpickler(pickle.Unpickler):
@@ -16,17 +22,21 @@ class _DataUnpickler(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it refers to {module}.{name}, and a snapshot is plain data")
 
 
-def _load(file: IO[bytes]) -> Any:
+def _read(file: IO[bytes]) -> bytes:
     data = io.BytesIO()
     while chunk := file.read(1 << 24):
         if data.tell() + len(chunk) > LARGEST_SNAPSHOT:
-            raise ValueError("the snapshot is over the limit of 2 GiB")
+            raise ValueError(TOO_LARGE)
         data.write(chunk)
-    data.seek(0)
+    return data.getvalue()
+
+
+def _load(data: bytes) -> Any:
     try:
-        return _DataUnpickler(data).load()
+        _core.check(_core.library().tessalloc_check_pickle(data, len(data)))
+        return _DataUnpickler(io.BytesIO(data)).load()
     except Exception as error:  # a damaged pickle can raise nearly anything
-        cause = str(error) or type(error).__name__
+        cause = str(error)[:200] or type(error).__name__
         raise ValueError(f"cannot read the snapshot: {cause}") from None
 
 
@@ -88,23 +98,38 @@ def _convert(entries: list[dict[str, Any]], segments: list[dict[str, Any]]) -> R
     return recording
 
 
+def _limit_records(lists: Iterable[object], file_bytes: int) -> None:
+    count = sum(len(each) for each in lists if isinstance(each, list))
+    if count > _RECORDS_ALLOWED_ANYWAY + file_bytes // _BYTES_PER_RECORD:
+        raise ValueError(
+            f"its shared references expand to {count:,} records, "
+            f"over the limit of one for {_BYTES_PER_RECORD} bytes"
+        )
+
+
 def read_snapshot(file: IO[bytes], device: int | None) -> Recording:
-    snapshot = _load(file)
+    data = _read(file)
+    snapshot, file_bytes = _load(data), len(data)
+    del data
     if isinstance(snapshot, list):  # from torch.cuda.memory_snapshot()
         snapshot = {"segments": snapshot}
     if not isinstance(snapshot, dict) or not {"segments", "device_traces"} & snapshot.keys():
         raise ValueError("not a PyTorch snapshot: it has neither `segments` nor `device_traces`")
-    segments = _records(snapshot.get("segments", []), "segments")
-    histories = snapshot.get("device_traces", [])
+    segments, histories = snapshot.get("segments", []), snapshot.get("device_traces", [])
     if not isinstance(histories, list):
         raise ValueError("not a PyTorch snapshot: `device_traces` is not a list")
+    _limit_records([segments, histories], file_bytes)
+    segments = _records(segments, "segments")
+    blocks = (segment.get("blocks") for segment in segments)
+    _limit_records(chain([segments], histories, blocks), file_bytes)
 
     used = {_number(segment, "device", 0) for segment in segments}
     used |= {index for index, history in enumerate(histories) if history}
     if device is None and len(used) <= 1:
         device = min(used, default=0)
     elif device not in used:
-        raise ValueError(f"the snapshot holds devices {sorted(used)}; choose one with --device")
+        listed = reprlib.repr(sorted(used)) if len(used) > 64 else sorted(used)
+        raise ValueError(f"the snapshot holds devices {listed}; choose one with --device")
     assert device is not None
     return _convert(
         _records(histories[device], "device_traces") if device < len(histories) else [],

@@ -2,9 +2,10 @@
 
 from typing import TextIO
 
-from tessalloc.recording import LARGEST_NUMBER, Recording
+from tessalloc.recording import LARGEST_FILE, LARGEST_NUMBER, TOO_LARGE, Recording
 
 LONGEST_LINE = 4096
+MOST_IDLE_LINES = 1 << 20  # a whole spreadsheet of empty rows
 _FORMS = {"a": "a ID BYTES STREAM", "f": "f ID", "r": "r ID STREAM", "m": "m step|eval|train|epoch"}
 _FIELD_COUNTS = {kind: len(form.split()) for kind, form in _FORMS.items()}
 
@@ -43,12 +44,19 @@ def _add(recording: Recording, fields: list[str]) -> None:
 
 def read_trace(lines: TextIO) -> Recording:
     recording = Recording()
+    characters = idle_lines = 0
     for number, line in enumerate(iter(lambda: lines.readline(LONGEST_LINE + 1), ""), start=1):
         try:
             if len(line.rstrip("\n")) > LONGEST_LINE:
                 raise ValueError(f"it is longer than {LONGEST_LINE} characters")
+            if (characters := characters + len(line)) > LARGEST_FILE:
+                raise ValueError(TOO_LARGE)
             if fields := _fields(line):
                 _add(recording, fields)
+            elif (idle_lines := idle_lines + 1) > MOST_IDLE_LINES + 4 * len(recording):
+                raise ValueError(
+                    f"the lines without an event are over the limit of {MOST_IDLE_LINES:,}"
+                )
         except ValueError as error:
             raise ValueError(f"line {number}: {error}: {line.strip()[:60]!r}") from None
     return recording
