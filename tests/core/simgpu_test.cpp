@@ -1,7 +1,9 @@
 // The other suites prove nothing unless the simulated GPU reports each of these mistakes.
 #include <unistd.h>
 
+#include <array>
 #include <functional>
+#include <string>
 #include <thread>
 
 #include "fixture.h"
@@ -84,6 +86,59 @@ TEST_F(SimulatedGpu, UnmappingBlocksYetIsNoBarrier) {
   at(0).fill();
   cuMemUnmap(base, kPage);
   EXPECT_THAT(simgpu_take_violations(), HasSubstr("from under pending work"));
+}
+
+// Every other word of the page, from the first or the second on.
+int launch_on_words(const char* name, const Tensor& page, int64_t first, int64_t writes) {
+  const auto address = reinterpret_cast<int64_t>(page.pointer) + 4 * first;
+  const std::array<int64_t, 6> layout = {address, writes, 4, 1, kPage / 8, 2};
+  return simgpu_launch_operator(0, page.stream.handle, name, layout.data(), 1, nullptr);
+}
+
+TEST_F(SimulatedGpu, ComparesStridedViewsByTheirPhysicalBytes) {
+  ASSERT_EQ(launch_on_words("even", at(0), 0, 0), 0);
+  ASSERT_EQ(launch_on_words("odd", at(1, side), 1, 1), 0);
+  EXPECT_STREQ(simgpu_take_violations(), "");
+  launch_on_words("aliased", at(1, side), 0, 1);
+  EXPECT_THAT(
+      simgpu_take_violations(),
+      testing::ContainsRegex("aliased writes on stream 0x.* what even reads on the default"));
+}
+
+// Whether each of many launches has ended when the host asks, just after it.
+std::string answers_under_lag(uint64_t seed, const Tensor& tensor) {
+  simgpu_hold_work(0);
+  simgpu_lag(seed);
+  std::string answers;
+  for (int launch = 0; launch < 1000; ++launch) {
+    tensor.fill();
+    answers += cuStreamQuery(handle_of(tensor.stream)) == CUDA_SUCCESS ? 'y' : 'n';
+  }
+  finish(tensor.stream);
+  return answers;
+}
+
+TEST_F(SimulatedGpu, TheSeedDecidesHowEachStreamLags) {
+  const std::string answers = answers_under_lag(1, at(0));
+  EXPECT_THAT(answers, testing::AllOf(HasSubstr("yn"), HasSubstr("ny")));
+  EXPECT_EQ(answers_under_lag(1, at(0)), answers);
+  EXPECT_NE(answers_under_lag(2, at(0)), answers);
+  EXPECT_NE(answers_under_lag(1, at(0, side)), answers);
+  EXPECT_EQ(answers_under_lag(0, at(0)), std::string(answers.size(), 'y'));
+}
+
+TEST_F(SimulatedGpu, LaggingWorkIsPendingUntilTheHostHasSeenItEnd) {
+  simgpu_hold_work(0);
+  for (uint64_t seed = 1; seed < 20; ++seed) {
+    simgpu_lag(seed);
+    at(0).fill();
+    while (cuStreamQuery(nullptr) == CUDA_ERROR_NOT_READY) continue;
+    at(1, side).fill();
+    EXPECT_STREQ(simgpu_take_violations(), "");
+    at(0).fill();
+    EXPECT_THAT(simgpu_take_violations(), HasSubstr("reused under another stream"));
+    cuCtxSynchronize();
+  }
 }
 
 TEST_F(SimulatedGpu, AMappingStartsClosed) {

@@ -7,8 +7,9 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 
 add_library(simgpu SHARED
-  captures.cpp context_api.cpp control.cpp driver_api.cpp graph_api.cpp libraries.cpp machine.cpp
-  memory.cpp memory_sharing.cpp module_api.cpp nccl_api.cpp queues.cpp runtime_api.cpp
+  accesses.cpp captures.cpp communicator.cpp context_api.cpp control.cpp driver_api.cpp
+  graph_api.cpp libraries.cpp machine.cpp machine_work.cpp memory.cpp memory_sharing.cpp
+  module_api.cpp nccl_api.cpp operator_api.cpp queues.cpp reductions.cpp runtime_api.cpp
   sharing_api.cpp)
 target_include_directories(simgpu SYSTEM PUBLIC ${TESSALLOC_CUDA_INCLUDE})
 target_include_directories(simgpu INTERFACE ..)

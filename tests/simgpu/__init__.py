@@ -57,7 +57,13 @@ def preloading(libraries: list[Path], settings: dict[str, object]) -> dict[str, 
 
 def environment(**settings: int) -> dict[str, str]:
     """The variables that put a process on the simulated GPU. `mib=512` sets SIMGPU_MIB."""
-    return preloading([build()], dict(settings))
+    variables = preloading([build()], dict(settings))
+    if settings.get("computing"):
+        startup = ROOT / "tests/simgpu/computing/startup"
+        variables["PYTHONPATH"] = f"{startup}{os.pathsep}{variables['PYTHONPATH']}"
+        variables["SIMGPU_COMPUTING"] = "1"
+        variables["TORCH_DISABLE_NATIVE_JIT"] = "1"  # which puts Triton in place of some kernels
+    return variables
 
 
 def active() -> bool:
@@ -71,6 +77,7 @@ def controls() -> ctypes.CDLL:
     for name in _COUNTERS:
         getattr(library, f"simgpu_{name}").restype = ctypes.c_size_t
     library.simgpu_take_violations.restype = ctypes.c_char_p
+    library.simgpu_lag.argtypes = [ctypes.c_uint64]
     library.simgpu_fail.argtypes = [ctypes.c_char_p, ctypes.c_size_t, ctypes.c_size_t, ctypes.c_int]
     return library
 

@@ -25,21 +25,15 @@ CaptureMode& capture_mode() {
   return mode;
 }
 
-bool Capture::add(Stream& stream, Operation operation) {
+std::optional<std::string> Capture::add(Stream& stream, Operation operation) {
   Clock& before = streams.at(&stream);
-  const auto races = [&](const Node& node) {
-    return node.number > before[node.stream] &&
-           std::any_of(node.operation.accesses.begin(), node.operation.accesses.end(),
-                       [&](const Access& earlier) {
-                         return std::any_of(
-                             operation.accesses.begin(), operation.accesses.end(),
-                             [&](const Access& access) { return conflict(earlier, access); });
-                       });
-  };
-  const bool ordered =
-      operation.accesses.empty() || std::none_of(graph.begin(), graph.end(), races);
+  std::optional<std::string> race;
+  for (auto node = graph.begin(); node != graph.end() && !operation.accesses.empty(); ++node) {
+    if (race || node->number <= before[node->stream]) continue;
+    race = describe_conflict(stream, operation, *node->stream, node->operation);
+  }
   graph.push_back({&stream, ++before[&stream], std::move(operation)});
-  return ordered;
+  return race;
 }
 
 Capture* Captures::of(const Stream& stream) {

@@ -35,8 +35,8 @@ struct Capture {
   std::map<Stream*, Clock> streams;  // which nodes come before each stream's next
   Graph graph;
 
-  // False if it conflicts with a node that is not ordered before it.
-  bool add(Stream& stream, Operation operation);
+  // Names both sides if it conflicts with a node that is not ordered before it.
+  std::optional<std::string> add(Stream& stream, Operation operation);
 };
 
 class Captures {

@@ -47,8 +47,7 @@ CUresult cuDevicePrimaryCtxGetState(CUdevice device, unsigned* flags, int* activ
   });
 }
 CUresult cuCtxGetCurrent(CUcontext* out) {
-  return call_on_device("cuCtxGetCurrent", 0,
-                        [&](Machine&) { *out = current(); });
+  return call_on_device("cuCtxGetCurrent", 0, [&](Machine&) { *out = current(); });
 }
 CUresult cuCtxGetDevice(CUdevice* out) {
   return call_in_context("cuCtxGetDevice", [&](Machine&, int device) {
@@ -57,8 +56,7 @@ CUresult cuCtxGetDevice(CUdevice* out) {
   });
 }
 CUresult cuCtxSetCurrent(CUcontext context) {
-  return call_on_device("cuCtxSetCurrent", 0,
-                        [&](Machine&) { make_current(context); });
+  return call_on_device("cuCtxSetCurrent", 0, [&](Machine&) { make_current(context); });
 }
 CUresult cuCtxPushCurrent(CUcontext context) {
   return call_on_device("cuCtxPushCurrent", device_of(context), [&](Machine&) {

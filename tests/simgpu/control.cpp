@@ -54,6 +54,10 @@ void simgpu_hold_work(int hold) {
   locked([&](Machine& machine) { machine.hold_work = hold != 0; });
 }
 
+void simgpu_lag(uint64_t seed) {
+  locked([&](Machine& machine) { machine.lag = simgpu::Lag(seed); });
+}
+
 void simgpu_block_mappings(int block) {
   locked([&](Machine& machine) { machine.block_mappings = block != 0; });
 }

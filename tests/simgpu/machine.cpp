@@ -4,8 +4,9 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <chrono>
 #include <cstdlib>
-#include <cstring>
+#include <fstream>
 #include <iostream>
 #include <utility>
 
@@ -15,10 +16,6 @@ namespace {
 size_t from_environment(const char* name, size_t fallback) {
   const char* text = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
   return text ? std::stoull(text) : fallback;
-}
-
-Access access_to(const void* pointer, size_t size, bool writes) {
-  return {{reinterpret_cast<uintptr_t>(pointer), size}, {}, writes};
 }
 
 }  // namespace
@@ -42,7 +39,9 @@ std::unique_ptr<Machine>& Machine::instance() {
     auto made = std::make_unique<Machine>(static_cast<int>(from_environment("SIMGPU_DEVICES", 1)),
                                           from_environment("SIMGPU_MIB", 24576) * kMiB,
                                           from_environment("SIMGPU_VIRTUAL_MEMORY", 1) != 0);
-    made->copy_limit = from_environment("SIMGPU_COPY_MIB", 1) * kMiB;
+    made->computing = from_environment("SIMGPU_COMPUTING", 0) != 0;
+    made->lag = Lag(from_environment("SIMGPU_LAG", made->computing ? 1 : 0));
+    made->copy_limit = made->computing ? SIZE_MAX : from_environment("SIMGPU_COPY_MIB", 1) * kMiB;
     made->peer_access = from_environment("SIMGPU_PEER_ACCESS", 1) != 0;
     made->sharing = from_environment("SIMGPU_SHARING", 1) != 0;
     made->forbidden_fabric = from_environment("SIMGPU_FORBIDDEN_FABRIC", 0) != 0;
@@ -94,6 +93,9 @@ void Machine::violate(const std::string& rule) {
   if (violations.size() > kEnoughToRead) return;
   violations += rule + '\n';
   std::cerr << "simgpu: violation: " + rule + '\n';
+  if (const char* log = std::getenv("SIMGPU_VIOLATIONS")) {  // NOLINT(concurrency-mt-unsafe)
+    std::ofstream(log, std::ios::app) << rule + '\n';
+  }
 }
 
 Status Machine::create_event(int device, void*& out) {
@@ -141,7 +143,9 @@ Status Machine::query_event(void* handle) {
   return with_event(handle, [&](Event& event) {
     if (Capture* capture = captures.of(event))
       return refuse_captured(*capture, "a captured event was queried");
-    return event.finished() ? kOk : kNotReady;
+    bool reached = true;
+    for (const Point& point : event.points) reached &= has_reached(point);
+    return reached ? kOk : kNotReady;
   });
 }
 
@@ -189,7 +193,7 @@ Status Machine::query_stream(int current, void* handle) {
   return with_stream(current, handle, [&](Stream& stream) {
     if (Capture* capture = captures.of(stream))
       return refuse_captured(*capture, "a stream was queried");
-    return stream.finished == stream.queued ? kOk : kNotReady;
+    return has_reached({&stream, stream.queued}) ? kOk : kNotReady;
   });
 }
 
@@ -215,95 +219,6 @@ Status Machine::finish_blocking_streams(int device) {
   return kOk;
 }
 
-Status Machine::submit(int current, void* stream, std::vector<Access> accesses,
-                       std::function<void()> effect) {
-  return with_stream(current, stream, [&](Stream& queue) {
-    for (Access& access : accesses) {
-      if (!access.physical.empty()) continue;
-      auto physical = memory.translate(access.addresses, queue.device);
-      if (!physical) {
-        violate("work uses memory that is not mapped, or not open to its device");
-        return kInvalidValue;
-      }
-      access.physical = std::move(*physical);
-    }
-    if (Capture* capture = captures.of(queue)) {
-      for (Access& access : accesses) access.times_mapped = memory.times_mapped(access.addresses);
-      if (!capture->add(queue, {0, {}, std::move(accesses), std::move(effect)})) {
-        violate("memory was reused on a parallel branch of a graph");
-      }
-      return capture->invalidated ? kCaptureInvalidated : kOk;
-    }
-    for (const Access& access : accesses) {
-      if (queues.races(queue, access)) violate("memory was reused under another stream's work");
-    }
-    Queues::enqueue(queue, {0, {}, std::move(accesses), std::move(effect)});
-    run_unless_held(queue);
-    return kOk;
-  });
-}
-
-Status Machine::launch(int current, void* stream) {
-  return with_stream(current, stream, [&](Stream& queue) {
-    if (captures.of(queue)) return submit(current, stream, {}, {});
-    Queues::launch(queue);
-    run_unless_held(queue);
-    return kOk;
-  });
-}
-
-// The nodes run in the order of their capture, which is one of those that the edges allow.
-Status Machine::launch_graph(int current, void* stream, const Graph& graph) {
-  for (const Node& node : graph) {
-    for (const Access& access : node.operation.accesses) {
-      const int owner = memory.owner(access.addresses.begin).value_or(0);
-      if (memory.translate(access.addresses, owner) == access.physical &&
-          memory.times_mapped(access.addresses) == access.times_mapped) {
-        continue;
-      }
-      violate("a graph was launched after its memory had been unmapped or remapped");
-      return kInvalidValue;
-    }
-  }
-  Status status = kOk;
-  for (auto node = graph.begin(); node != graph.end() && status == kOk; ++node) {
-    status = submit(current, stream, node->operation.accesses, node->operation.effect);
-  }
-  return status;
-}
-
-Status Machine::copy(int current, void* stream, void* to, const void* from, size_t size,
-                     bool by_peer_call) {
-  if (size == 0) return kOk;
-  std::vector<Access> accesses;
-  bool pageable = false;
-  for (Access access : {access_to(to, size, true), access_to(from, size, false)}) {
-    const uintptr_t address = access.addresses.begin;
-    if (!memory.is_device_address(address)) {
-      pageable |= !memory.is_pinned(address);
-      continue;
-    }
-    // The copy engine reaches plain memory anywhere, and mappings if it is told their device.
-    const auto owner = memory.owner(address);
-    if (owner && (by_peer_call || memory.is_plain(address))) {
-      access.physical = memory.translate(access.addresses, *owner).value_or(std::vector<Range>{});
-    }
-    accesses.push_back(std::move(access));
-  }
-  const Status status = submit(current, stream, std::move(accesses), [=, limit = copy_limit] {
-    if (size <= limit) std::memmove(to, from, size);
-  });
-  // The caller may reuse pageable memory as soon as the call returns.
-  return status == kOk && pageable ? synchronize_stream(current, stream) : status;
-}
-
-Status Machine::set(int current, void* stream, void* to, int byte, size_t size) {
-  if (size == 0) return kOk;
-  return submit(current, stream, {access_to(to, size, true)}, [=, limit = copy_limit] {
-    if (size <= limit) std::memset(to, byte, size);
-  });
-}
-
 void Machine::may_block(int device) {
   if (!queues.busy(device)) return;
   ++host_waits;
@@ -319,8 +234,9 @@ void Machine::wait_for_device(int device) {
 void Machine::check_unused(Range addresses, const char* call) {
   if (memory.is_held(addresses)) violate(std::string(call) + " took exported or registered memory");
   if (captures.any_on(memory.owner(addresses.begin).value_or(-1))) refuse_in_capture(call);
-  if (!queues.in_use(addresses)) return;
-  violate(std::string(call) + " took memory from under pending work");
+  const auto use = queues.find_use(addresses);
+  if (!use) return;
+  violate(std::string(call) + " took memory from under pending work: " + use->describe());
   // The work would fault; here it only must not crash the test that expects the report.
   for (Stream& stream : queues.streams()) {
     for (Operation& operation : stream.pending) operation.effect = nullptr;
@@ -345,8 +261,18 @@ Status Machine::refuse_captured(Capture& capture, const char* what, Status statu
 }
 
 void Machine::block_until(Point point) {
+  block_until([&] { return Queues::run(point); });
+}
+
+void Machine::block_until(const std::function<bool()>& done) {
   ++blocked_threads;
-  released_.wait(mutex(), [&] { return Queues::run(point); });
+  while (!done()) {
+    if (arrivals_.empty()) {
+      released_.wait(mutex());
+    } else {  // other ranks cannot wake this one
+      released_.wait_for(mutex(), std::chrono::milliseconds(1));
+    }
+  }
   --blocked_threads;
 }
 
@@ -359,8 +285,21 @@ void Machine::drain(int device, bool only_blocking) {
   for (const Point& end : ends) block_until(end);
 }
 
-void Machine::run_unless_held(Stream& stream) const {
-  if (!hold_work) Queues::run({&stream, stream.queued});
+void Machine::run_unless_held(Stream& stream) {
+  if (hold_work) return;
+  if (lag.enabled()) return lag.after_launch(stream);
+  Queues::run({&stream, stream.queued});
+}
+
+bool Machine::has_reached(Point point) {
+  if (point.stream->finished >= point.number) return true;
+  if (hold_work) return false;
+  return (lag.enabled() ? lag.reached(point) : !arrivals_.empty()) && Queues::run(point);
+}
+
+CurrentOperator& current_operator() {
+  thread_local CurrentOperator running;
+  return running;
 }
 
 int& current_context() {

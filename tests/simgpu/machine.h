@@ -5,12 +5,14 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "captures.h"
 #include "faults.h"
+#include "lag.h"
 #include "memory.h"
 #include "queues.h"
 
@@ -47,9 +49,11 @@ class Machine {
   Status finish_blocking_streams(int device);
 
   // Queues work whose reads and writes are checked against the mappings and against pending work.
+  Status submit(int current, void* stream, Operation operation);
   Status submit(int current, void* stream, std::vector<Access> accesses,
                 std::function<void()> effect);
   Status launch(int current, void* stream);
+  // In the computing mode, this lets go of the lock while the graph's values are computed.
   Status launch_graph(int current, void* stream, const Graph& graph);
   Status copy(int current, void* stream, void* to, const void* from, size_t size,
               bool by_peer_call);
@@ -63,6 +67,9 @@ class Machine {
 
   Status refuse_in_capture(const std::string& what, Status status = kIllegalInCapture);
 
+  void block_until(Point point);
+  // A copy that lasts as long as the machine.
+  std::string_view keep_name(const char* name) { return *names_.emplace(name).first; }
   void wake_blocked_threads() { released_.notify_all(); }
 
   const int devices;
@@ -71,6 +78,7 @@ class Machine {
   Queues queues;
   Captures captures;
   Faults faults;
+  Lag lag;
   std::map<void*, std::unique_ptr<Event>> events;
   std::map<std::string, size_t, std::less<>> calls;
   std::vector<bool> context_started;
@@ -86,19 +94,34 @@ class Machine {
   bool host_pages = true;
   bool hold_work = false;
   bool block_mappings = false;
+  // Effects take place as work is queued, and only its reads and writes stay pending.
+  bool computing = false;
 
  private:
   Status with_event(void* handle, const std::function<Status(Event&)>& action);
   Status refuse_captured(Capture& capture, const char* what, Status status = kIllegalInCapture);
-  void block_until(Point point);
+  void block_until(const std::function<bool()>& done);
   void drain(int device, bool only_blocking = false);
-  void run_unless_held(Stream& stream) const;
+  void run_unless_held(Stream& stream);
+  bool has_reached(Point point);
+  void expect_arrival(const Operation& operation);
+  void await_arrivals(const std::vector<Access>& accesses);
+  std::function<void()> check_of_pinned(const std::vector<Access>& accesses);
 
   std::condition_variable_any released_;
+  std::list<std::shared_ptr<Arrival>> arrivals_;
+  std::set<std::string, std::less<>> names_;
 };
 
 // The thread's current context, as a device number, or -1. The runtime and the driver share it.
 int& current_context();
+
+// The PyTorch operator whose CUDA kernel this thread is running, only for its allocations.
+struct CurrentOperator {
+  std::string_view name;
+  bool read_back = false;  // it asked for a value, which nothing has computed
+};
+CurrentOperator& current_operator();
 
 // Counts a call, injects its failure if one is due, and otherwise runs it.
 template <class Body>

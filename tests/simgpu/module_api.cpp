@@ -20,6 +20,12 @@ CUresult launch(CUstream stream) {
 
 }  // namespace
 
+// NVRTC, which compiles some of PyTorch's kernels at run time, goes on without the private tables.
+CUresult cuGetExportTable(const void** out, const CUuuid*) {
+  *out = nullptr;
+  return CUDA_ERROR_NOT_SUPPORTED;
+}
+
 CUresult cuModuleLoad(CUmodule* out, const char*) { return give_handle(out); }
 CUresult cuModuleLoadData(CUmodule* out, const void*) { return give_handle(out); }
 CUresult cuModuleGetFunction(CUfunction* out, CUmodule, const char*) { return give_handle(out); }

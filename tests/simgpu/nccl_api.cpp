@@ -1,80 +1,54 @@
-// Enough of NCCL for DDP and FSDP. Collectives check their buffers and move bytes between ranks
-// through files in TMPDIR, but add nothing up. Like the real one, a communicator takes device
-// memory for itself, through cuGetProcAddress.
+// Enough of NCCL for DDP, FSDP and pipelines. The ranks meet in a folder in TMPDIR. Like the real
+// one, a communicator takes device memory for itself, through cuGetProcAddress.
 #include <dlfcn.h>
 #include <unistd.h>
 
 #include <array>
-#include <chrono>
-#include <cstring>
 #include <filesystem>
-#include <fstream>
-#include <string>
-#include <thread>
-#include <vector>
+#include <memory>
 
 #include "calls.h"
+#include "communicator.h"
 #include "simgpu.h"
 
 namespace {
 
 using namespace simgpu;
+using Parts = std::vector<Exchange::Part>;
 
 constexpr int kCudaError = 1;
 constexpr int kSystemError = 2;
+constexpr int kInvalidArgument = 4;
 constexpr size_t kBufferBytes = 64 * kMiB;
 
 struct UniqueId {
   std::array<char, 128> folder;
 };
 
-struct Communicator {
-  std::filesystem::path folder;
-  int ranks, rank, device;
-  CUmemGenericAllocationHandle buffer = 0;
-  size_t exchanges = 0;
-};
-
-size_t bytes_of(size_t count, int type) {
-  constexpr std::array<size_t, 12> kSizes = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1};
-  return count * kSizes.at(static_cast<size_t>(type));
+Parts same_for_all(const Communicator& world, const void* buffer) {
+  Parts parts;
+  for (int rank = 0; rank < world.ranks; ++rank) parts.push_back({rank, buffer});
+  return parts;
 }
 
-int copy(const Communicator& world, void* stream, void* to, const void* from, size_t size) {
-  const Status status = enter("ncclKernel", [&](Machine& machine) {
-    return machine.copy(world.device, stream, to, from, size, false);
-  });
-  return status == kOk ? 0 : kCudaError;
+Parts slice_for_each(const Communicator& world, const char* buffer, size_t count, int type) {
+  Parts parts = same_for_all(world, buffer);
+  for (size_t i = 0; i < parts.size(); ++i) parts[i].buffer = buffer + i * count * item_size(type);
+  return parts;
 }
 
-size_t copy_limit() {
-  const std::lock_guard lock(Machine::mutex());
-  return Machine::instance()->copy_limit;
+Parts only_on(int root, const Communicator& world, const Parts& parts) {
+  return world.rank == root ? parts : Parts{};
 }
 
-// Gives every rank's bytes to every rank. `place(rank)` is where they go, or null.
-template <class Place>
-int exchange(Communicator& world, void* stream, const void* mine, size_t size, Place&& place) {
-  const auto file = [&, number = world.exchanges++](int rank) {
-    return world.folder / (std::to_string(number) + "." + std::to_string(rank));
-  };
-  std::vector<char> bytes(size <= copy_limit() ? size : 1);
-  const auto length = static_cast<std::streamsize>(bytes.size());
-  if (copy(world, stream, bytes.data(), mine, size) != 0) return kCudaError;
-  const auto partial = file(world.rank).concat(".partial");
-  std::ofstream(partial, std::ios::binary).write(bytes.data(), length);
-  std::filesystem::rename(partial, file(world.rank));
+int queue(Communicator& world, void* stream, const Exchange& exchange) {
+  return world.queue(exchange, stream) == kOk ? 0 : kCudaError;
+}
 
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(2);
-  for (int rank = 0; rank < world.ranks; ++rank) {
-    while (!std::filesystem::exists(file(rank))) {
-      if (std::chrono::steady_clock::now() > deadline) return kSystemError;
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
-    }
-    std::ifstream(file(rank), std::ios::binary).read(bytes.data(), length);
-    if (place(rank) && copy(world, stream, place(rank), bytes.data(), size) != 0) return kCudaError;
-  }
-  return 0;
+int queue_reduction(Communicator& world, void* stream, int op, Exchange exchange) {
+  if (op >= kBuiltInOps || !can_reduce(exchange.type)) return kInvalidArgument;
+  exchange.reduction = static_cast<ReduceOp>(op);
+  return queue(world, stream, exchange);
 }
 
 }  // namespace
@@ -88,7 +62,8 @@ int ncclGetUniqueId(UniqueId* out) {
 }
 
 int ncclCommInitRankConfig(Communicator** out, int ranks, UniqueId id, int rank, void*) {
-  Communicator world{id.folder.data(), ranks, rank, std::max(current_context(), 0)};
+  auto world =
+      std::make_unique<Communicator>(id.folder.data(), ranks, rank, std::max(current_context(), 0));
   void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
   const auto look_up =
       reinterpret_cast<decltype(&cuGetProcAddress)>(dlsym(driver, "cuGetProcAddress_v2"));
@@ -96,22 +71,36 @@ int ncclCommInitRankConfig(Communicator** out, int ranks, UniqueId id, int rank,
   look_up("cuMemCreate", reinterpret_cast<void**>(&create), CUDA_VERSION, 0, nullptr);
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, world.device};
-  if (create(&world.buffer, kBufferBytes, &properties, 0) != CUDA_SUCCESS) return kCudaError;
-  *out = new Communicator(world);
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, world->device};
+  if (create(&world->buffer, kBufferBytes, &properties, 0) != CUDA_SUCCESS) return kCudaError;
+  *out = world.release();
   return 0;
 }
 
-int ncclCommDestroy(Communicator* world) {
+int ncclCommAbort(Communicator* world) {
   cuMemRelease(world->buffer);
   delete world;
   return 0;
 }
-int ncclCommAbort(Communicator* world) { return ncclCommDestroy(world); }
-int ncclCommFinalize() { return 0; }
+int ncclCommDestroy(Communicator* world) {
+  world->finish();
+  return ncclCommAbort(world);
+}
+int ncclCommFinalize(Communicator* world) {
+  world->finish();
+  return 0;
+}
 int ncclGroupStart() { return 0; }
 int ncclGroupEnd() { return 0; }
 int ncclCommGetAsyncError(Communicator*, int* error) { return *error = 0; }
+int ncclCommCount(Communicator* world, int* out) {
+  *out = world->ranks;
+  return 0;
+}
+int ncclCommUserRank(Communicator* world, int* out) {
+  *out = world->rank;
+  return 0;
+}
 
 int ncclCommRegister(Communicator*, void* pointer, size_t size, Range** handle) {
   if (simgpu_register(pointer, size, 1) != 0) return kCudaError;
@@ -124,29 +113,67 @@ int ncclCommDeregister(Communicator*, Range* handle) {
   return status == 0 ? 0 : kCudaError;
 }
 
-int ncclAllReduce(const void* from, void* to, size_t count, int type, int, Communicator* world,
+int ncclAllReduce(const void* from, void* to, size_t count, int type, int op, Communicator* world,
                   void* stream) {
-  return exchange(*world, stream, from, bytes_of(count, type),
-                  [&](int rank) { return rank == 0 ? to : nullptr; });
+  return queue_reduction(
+      *world, stream, op,
+      {"ncclAllReduce", count, type, same_for_all(*world, from), same_for_all(*world, to)});
+}
+int ncclReduce(const void* from, void* to, size_t count, int type, int op, int root,
+               Communicator* world, void* stream) {
+  return queue_reduction(
+      *world, stream, op,
+      {"ncclReduce", count, type, {{root, from}}, only_on(root, *world, same_for_all(*world, to))});
+}
+int ncclReduceScatter(const char* from, void* to, size_t count, int type, int op,
+                      Communicator* world, void* stream) {
+  return queue_reduction(*world, stream, op,
+                         {"ncclReduceScatter", count, type,
+                          slice_for_each(*world, from, count, type), same_for_all(*world, to)});
 }
 int ncclBroadcast(const void* from, void* to, size_t count, int type, int root, Communicator* world,
                   void* stream) {
-  return exchange(*world, stream, world->rank == root ? from : to, bytes_of(count, type),
-                  [&](int rank) { return rank == root ? to : nullptr; });
+  Exchange exchange{"ncclBroadcast",
+                    count,
+                    type,
+                    only_on(root, *world, same_for_all(*world, from)),
+                    {{root, to}}};
+  if (world->rank == root && from == to) {  // the root only reads its buffer
+    exchange.sends.erase(exchange.sends.begin() + root);
+    exchange.receives.clear();
+  }
+  return queue(*world, stream, exchange);
 }
 int ncclBcast(void* buffer, size_t count, int type, int root, Communicator* world, void* stream) {
   return ncclBroadcast(buffer, buffer, count, type, root, world, stream);
 }
 int ncclAllGather(const void* from, char* to, size_t count, int type, Communicator* world,
                   void* stream) {
-  const size_t size = bytes_of(count, type);
-  return exchange(*world, stream, from, size,
-                  [&](int rank) { return to + size * static_cast<size_t>(rank); });
+  return queue(*world, stream,
+               {"ncclAllGather", count, type, same_for_all(*world, from),
+                slice_for_each(*world, to, count, type)});
 }
-int ncclReduceScatter(const char* from, void* to, size_t count, int type, int, Communicator* world,
-                      void* stream) {
-  const size_t size = bytes_of(count, type);
-  return copy(*world, stream, to, from + size * static_cast<size_t>(world->rank), size);
+int ncclAlltoAll(const char* from, char* to, size_t count, int type, Communicator* world,
+                 void* stream) {
+  return queue(*world, stream,
+               {"ncclAlltoAll", count, type, slice_for_each(*world, from, count, type),
+                slice_for_each(*world, to, count, type)});
+}
+int ncclGather(const void* from, char* to, size_t count, int type, int root, Communicator* world,
+               void* stream) {
+  return queue(*world, stream,
+               {"ncclGather",
+                count,
+                type,
+                {{root, from}},
+                world->rank == root ? slice_for_each(*world, to, count, type) : Parts{}});
+}
+int ncclSend(const void* from, size_t count, int type, int peer, Communicator* world,
+             void* stream) {
+  return queue(*world, stream, {"ncclSend", count, type, {{peer, from}}, {}, {}, false});
+}
+int ncclRecv(void* to, size_t count, int type, int peer, Communicator* world, void* stream) {
+  return queue(*world, stream, {"ncclRecv", count, type, {}, {{peer, to}}, {}, false});
 }
 
 }  // extern "C"

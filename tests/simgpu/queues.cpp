@@ -1,6 +1,7 @@
 #include "queues.h"
 
 #include <algorithm>
+#include <sstream>
 #include <utility>
 
 namespace simgpu {
@@ -9,23 +10,29 @@ namespace {
 constexpr uintptr_t kLegacyStream = 1;
 constexpr uintptr_t kPerThreadStream = 2;
 
-// Whether an operation after the stream's first `skipped` has an access that matches.
-template <class Predicate>
-bool any_pending_access(const Stream& stream, uint64_t skipped, Predicate&& matches) {
-  return std::any_of(stream.pending.begin(), stream.pending.end(), [&](const Operation& operation) {
-    return operation.number > skipped &&
-           std::any_of(operation.accesses.begin(), operation.accesses.end(), matches);
-  });
-}
-
 }  // namespace
 
-bool conflict(const Access& a, const Access& b) {
-  if (!a.writes && !b.writes) return false;
-  return std::any_of(a.physical.begin(), a.physical.end(), [&](const Range& mine) {
-    return std::any_of(b.physical.begin(), b.physical.end(),
-                       [&](const Range& theirs) { return mine.overlaps(theirs); });
-  });
+std::string Use::describe() const {
+  std::ostringstream text;
+  text << operation << (writes ? " writes on " : " reads on ");
+  if (stream->is_default) {
+    text << "the default stream of device " << stream->device;
+  } else {
+    text << "stream " << stream;
+  }
+  return text.str();
+}
+
+std::optional<std::string> describe_conflict(const Stream& stream, const Operation& operation,
+                                             const Stream& other, const Operation& earlier) {
+  for (const Access& ours : operation.accesses) {
+    for (const Access& theirs : earlier.accesses) {
+      if (!conflict(ours, theirs)) continue;
+      return Use{&stream, operation.name, ours.writes}.describe() + " what " +
+             Use{&other, earlier.name, theirs.writes}.describe();
+    }
+  }
+  return std::nullopt;
 }
 
 int& current_green_context() {
@@ -34,12 +41,15 @@ int& current_green_context() {
 }
 
 Queues::Queues(int devices) {
-  for (int device = 0; device < devices; ++device) null_streams_.push_back(&create_stream(device));
+  for (int device = 0; device < devices; ++device) {
+    null_streams_.emplace_back(&create_stream(device))->is_default = true;
+  }
 }
 
 Stream& Queues::create_stream(int device) {
   Stream& stream = streams_.emplace_back();
   stream.device = device;
+  stream.index = streams_.size();
   by_handle_[&stream] = &stream;
   return stream;
 }
@@ -98,6 +108,7 @@ bool Queues::run(Point until) {  // NOLINT(misc-no-recursion): as deep as stream
     const Operation& operation = stream.pending.front();
     stream.finished = operation.number - 1;
     if (operation.waits_for.stream && !run(operation.waits_for)) return false;
+    if (operation.arrival && !operation.arrival->try_to_deliver()) return false;
     if (operation.effect) operation.effect();
     stream.pending.pop_front();
   }
@@ -105,20 +116,29 @@ bool Queues::run(Point until) {  // NOLINT(misc-no-recursion): as deep as stream
   return true;
 }
 
-bool Queues::races(const Stream& stream, const Access& access) const {
-  return std::any_of(streams_.begin(), streams_.end(), [&](const Stream& other) {
-    if (&other == &stream) return false;
+std::optional<std::string> Queues::find_race(const Stream& stream,
+                                             const Operation& operation) const {
+  for (const Stream& other : streams_) {
+    if (&other == &stream || other.pending.empty()) continue;
     const auto ordered = stream.ordered_after.find(&other);
-    return any_pending_access(other, ordered == stream.ordered_after.end() ? 0 : ordered->second,
-                              [&](const Access& earlier) { return conflict(earlier, access); });
-  });
+    const uint64_t before = ordered == stream.ordered_after.end() ? 0 : ordered->second;
+    for (auto it = other.pending.rbegin(); it != other.pending.rend() && it->number > before;
+         ++it) {
+      if (auto race = describe_conflict(stream, operation, other, *it)) return race;
+    }
+  }
+  return std::nullopt;
 }
 
-bool Queues::in_use(Range addresses) const {
-  return std::any_of(streams_.begin(), streams_.end(), [&](const Stream& stream) {
-    return any_pending_access(
-        stream, 0, [&](const Access& access) { return access.addresses.overlaps(addresses); });
-  });
+std::optional<Use> Queues::find_use(Range addresses) const {
+  for (const Stream& stream : streams_) {
+    for (const Operation& operation : stream.pending) {
+      for (const Access& access : operation.accesses) {
+        if (touches(access, addresses)) return Use{&stream, operation.name, access.writes};
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 bool Queues::busy(int device) const {

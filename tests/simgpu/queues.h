@@ -6,10 +6,14 @@
 #include <functional>
 #include <list>
 #include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
 #include <thread>
 #include <vector>
 
-#include "memory.h"
+#include "accesses.h"
 
 namespace simgpu {
 
@@ -18,19 +22,19 @@ struct Stream;
 // For each stream, how many of its operations come before some point: a vector clock.
 using Clock = std::map<const Stream*, uint64_t>;
 
-struct Access {
-  Range addresses;
-  std::vector<Range> physical;
-  bool writes = false;
-  uint64_t times_mapped = 0;  // when it was captured
-};
-
-bool conflict(const Access& a, const Access& b);
-
 // An operation's place in a stream. Events are these too.
 struct Point {
   Stream* stream = nullptr;
   uint64_t number = 0;
+};
+
+// What an operation waits for from other ranks.
+struct Arrival {
+  std::function<bool()> deliver;  // false if it has not come yet
+  std::vector<Range> destinations;
+  bool delivered = false;
+
+  bool try_to_deliver() { return delivered = delivered || deliver(); }
 };
 
 struct Operation {
@@ -38,10 +42,27 @@ struct Operation {
   Point waits_for;
   std::vector<Access> accesses;
   std::function<void()> effect;
+  std::string_view name = "a kernel";
+  std::shared_ptr<Arrival> arrival = {};
 };
+
+// One side of a violation.
+struct Use {
+  const Stream* stream;
+  std::string_view operation;
+  bool writes;
+
+  std::string describe() const;
+};
+
+// Names both sides, if the two operations conflict.
+std::optional<std::string> describe_conflict(const Stream& stream, const Operation& operation,
+                                             const Stream& other, const Operation& earlier);
 
 struct Stream {
   int device = 0;
+  size_t index = 0;  // in the order of creation
+  bool is_default = false;
   bool destroyed = false;
   bool blocking = false;  // made by the runtime without cudaStreamNonBlocking
   bool stuck = false;
@@ -84,12 +105,12 @@ class Queues {
   void record_device(Event& event, int device);
   static void wait(Stream& stream, const Event& event);
 
-  // Runs the stream up to a point. False if a stuck stream is in the way.
+  // Runs the stream up to a point. False if a stuck stream or another rank is in the way.
   static bool run(Point until);
 
-  // Whether pending work that is not ordered before the stream's next conflicts with the access.
-  bool races(const Stream& stream, const Access& access) const;
-  bool in_use(Range addresses) const;
+  // Names both sides, if pending work that is not ordered before the stream's next conflicts.
+  std::optional<std::string> find_race(const Stream& stream, const Operation& operation) const;
+  std::optional<Use> find_use(Range addresses) const;
   bool busy(int device) const;
 
  private:

@@ -144,6 +144,10 @@ int cudaHostAlloc(void** out, size_t size, unsigned flags) {
   return cudaHostRegister(*out, size, flags);
 }
 int cudaFreeHost(void* pointer) {
+  call("cudaFreeHost", [](Machine& machine, int device) {
+    machine.wait_for_device(device);
+    return kOk;
+  });
   const int status = cudaHostUnregister(pointer);
   if (status == kOk) std::free(pointer);
   return status;

@@ -17,6 +17,9 @@ void simgpu_set_driver_version(int version);
 
 /* While non-zero, queued work runs only when something waits for it or one of the calls below. */
 void simgpu_hold_work(int hold);
+/* Streams lag behind the host by a schedule drawn from the seed, or with 0 they keep up. Work is
+ * then pending until a wait or a query has shown that it ended. simgpu_hold_work overrides it. */
+void simgpu_lag(uint64_t seed);
 /* While non-zero, cuMemSetAccess and cuMemUnmap wait for the device's pending work. */
 void simgpu_block_mappings(int block);
 /* Runs up to `count` operations of a stream, and whatever they wait for. */
@@ -30,6 +33,17 @@ size_t simgpu_blocked_threads(void);
 /* Kernels that write a sparse pattern, and that report a violation unless they read it back. */
 void simgpu_fill(int device, void* stream, void* pointer, size_t bytes, uint64_t seed);
 void simgpu_verify(int device, void* stream, void* pointer, size_t bytes, uint64_t seed);
+
+/* For the computing mode. Between these two, the thread runs an operator's CUDA kernel for its
+ * allocations: its copies and fills change nothing, and a copy to the host fails. The second
+ * returns whether one did. */
+void simgpu_begin_operator(const char* name);
+int simgpu_end_operator(void);
+/* Queues an operator's reads and writes. Each of `count` tensors is its address, 1 if it is
+ * written, its item size, its number of dimensions, its sizes and its strides. `compute` is null,
+ * or in a capture what each launch of the graph calls. Returns a CUresult. */
+int simgpu_launch_operator(int device, void* stream, const char* name, const int64_t* tensors,
+                           size_t count, void (*compute)(void));
 
 /* Pins memory as a network card would, or with a negative `change` lets it go. 0 on success. */
 int simgpu_register(void* pointer, size_t bytes, int change);

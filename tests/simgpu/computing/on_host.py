@@ -1,0 +1,89 @@
+"""Computes a CUDA operator's values with the CPU's kernel, on the same bytes."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+
+aten = torch.ops.aten
+CPU = torch.device("cpu")
+
+# Their CUDA kernels take mixed precisions, or keep statistics in float32, and the CPU's do not.
+_IN_FLOAT32 = re.compile(r"mm$|convolution|softmax|(layer|batch|group|rms)_norm")
+
+
+def alias(value: Any) -> Any:
+    """An argument as the CPU's kernel takes it. A tensor keeps its bytes, but not alive."""
+    if isinstance(value, torch.Tensor):
+        return _alias_tensor(value) if value.is_cuda else value
+    if isinstance(value, list | tuple):
+        return [alias(each) for each in value]
+    return CPU if isinstance(value, torch.device) else value
+
+
+def _alias_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    shape, strides = tensor.shape, tensor.stride()
+    if not tensor.numel():
+        return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=CPU)
+    span = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    storage = torch._C._construct_storage_from_data_pointer(
+        tensor.data_ptr(), CPU, span * tensor.element_size()
+    )
+    view = torch.empty(0, dtype=tensor.dtype, device=CPU).set_(storage, 0, shape, strides)
+    view = view.conj() if tensor.is_conj() else view
+    return view._neg_view() if tensor.is_neg() else view
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None, generator: torch.Generator) -> Any:
+    p = 0.0 if train is False else p
+    mask = torch.rand(x.shape, generator=generator, device=CPU) >= p
+    return x * mask * (0.0 if p == 1 else 1 / (1 - p)), mask
+
+
+def _softmax_backward(operator: OpOverload) -> Callable[..., Any]:
+    return lambda grad, output, dim, _dtype: operator(grad, output, dim, grad.dtype)
+
+
+_STAND_INS = {
+    aten.native_dropout.default: _dropout,  # the CPU's takes no generator
+    aten._softmax.default: lambda x, dim, _to_float: aten._softmax(x, dim, False),
+    aten._log_softmax.default: lambda x, dim, _to_float: aten._log_softmax(x, dim, False),
+    aten._softmax_backward_data.default: _softmax_backward(aten._softmax_backward_data),
+    aten._log_softmax_backward_data.default: _softmax_backward(aten._log_softmax_backward_data),
+}
+
+
+def takes_generator(operator: OpOverload) -> bool:
+    names = [argument.name for argument in operator._schema.arguments]
+    return "generator" in names or operator is aten.native_dropout.default
+
+
+@functools.cache
+def kernel(operator: OpOverload) -> Callable[..., Any]:
+    found = _STAND_INS.get(operator, operator)
+    if not torch._C._dispatch_has_computed_kernel_for_dispatch_key(operator.name(), "CPU"):
+        from torch._decomp import decomposition_table
+
+        if operator not in decomposition_table:
+            raise NotImplementedError(f"simgpu cannot compute {operator}: it has no CPU kernel")
+        found = decomposition_table[operator]
+    schema = operator._schema
+    if _IN_FLOAT32.search(schema.name) and not schema.is_mutable:
+        return functools.partial(_in_float32, found)
+    return found
+
+
+def _in_float32(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def widen(value: Any) -> Any:
+        narrow = isinstance(value, torch.Tensor) and value.dtype in (torch.half, torch.bfloat16)
+        return value.float() if narrow else value
+
+    widened = list(map(widen, args))
+    result = function(*widened, **kwargs)
+    if function is aten.native_batch_norm.default and args[3] is not widened[3] and args[5]:
+        for index in (3, 4):  # the running statistics
+            args[index].copy_(widened[index])
+    return result

@@ -1,0 +1,18 @@
+// NCCL's arithmetic. Types and operations have the numbers of nccl.h.
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+namespace simgpu {
+
+using Bytes = std::vector<char>;
+
+enum ReduceOp : int { kSum, kProduct, kMaximum, kMinimum, kAverage, kBuiltInOps };
+
+size_t item_size(int type);
+bool can_reduce(int type);
+// Combines the ranks' elements in the order of the ranks, so that each rank gets the same bits.
+Bytes reduce(std::vector<Bytes> ranks, int type, ReduceOp op);
+
+}  // namespace simgpu
