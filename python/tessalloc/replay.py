@@ -18,6 +18,7 @@ from tessalloc.trace import read_trace
 
 _PICKLE_MAGIC = b"\x80"
 _SAMPLES = 2000
+_BEYOND_ANY_CARD = 1 << 40
 _Progress = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_size_t] * 3)
 _Warning = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
 
@@ -96,6 +97,9 @@ def replay(
 
     `on_sample` gets, at intervals, the events so far and the most bytes reserved and spilled.
     """
+    # The model keeps books on every page, so two lines of a trace could otherwise take minutes.
+    if recording.peak_live_bytes > _BEYOND_ANY_CARD and "page_size" not in settings:
+        settings += ",page_size:1GiB"
     served, stats = ctypes.c_size_t(), _core.Stats()
     warnings: list[str] = []
     meter = Meter("replaying", len(recording))

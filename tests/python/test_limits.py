@@ -79,6 +79,12 @@ def test_a_snapshot_whose_entries_share_a_deep_stack_loads(tmp_path, protocol):
     assert replay.load(tmp_path / "input").peak_live_bytes == 30_000 * 512
 
 
+def test_a_job_beyond_any_card_is_replayed_in_large_pages(tmp_path):
+    (tmp_path / "input").write_text(f"a 0 {2**43} 0\n")
+    result = replay.replay(replay.load(tmp_path / "input"), 2**44)
+    assert result["fits"] and result["driver_calls"] < 3 * 2**13
+
+
 scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
 plain_data = st.recursive(
     scalars,
