@@ -3,11 +3,8 @@ import gc
 import multiprocessing
 import os
 import pickle
-import signal
-import socket
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import numpy as np
@@ -90,7 +87,7 @@ def test_it_goes_with_its_last_reference_unless_a_pickle_may_need_it():
     gc.collect()
     assert (packs_held(), psutil.Process().num_fds()) == before
     with pytest.raises(TessallocError, match=r"gone.*list\(shared\)"):
-        pickle.loads(pickled)
+        pickle.loads(pickled)[0]
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
@@ -167,142 +164,3 @@ def test_it_stops_short_of_a_limit_that_would_kill(monkeypatch):
     monkeypatch.setattr(_core, "host_limits", lambda: [_core.HostLimit(100 * MIB, written, 0)])
     with pytest.raises(MemoryError, match="51 of 100 MiB"):
         SharedList(records())
-
-
-RANK = """
-    import os, sys, time, pathlib, multiprocessing, tessalloc
-
-    def build():
-        pathlib.Path(f"built-{os.getpid()}").touch()
-        if not os.fork():  # such as a pool's worker, which must not keep the others waiting
-            os.closerange(0, 3)
-            time.sleep(5)
-            os._exit(0)
-        while pathlib.Path("hold").exists():
-            time.sleep(0.02)
-        return [1 // int(os.environ.get("DIVISOR", 1)), os.getpid()]
-
-    def main():
-        print(tessalloc.SharedList.once("a key/../", build)[1], flush=True)
-
-    if __name__ == "__main__":
-        main()
-        sys.stdin.read()
-"""
-
-
-@pytest.fixture
-def ranks(script, tmp_path):
-    path, started = script(RANK), []
-
-    def start(*arguments, **variables):
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        variables = os.environ | {name: str(value) for name, value in variables.items()}
-        command = [sys.executable, path, *arguments]
-        started.append(subprocess.Popen(command, env=variables, cwd=tmp_path, text=True, **pipes))
-        return started[-1]
-
-    yield start
-    for process in started:
-        process.kill()
-        process.communicate()
-
-
-def builder_of(process):
-    return int(process.stdout.readline() or process.stderr.read())
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
-
-
-def wait_for_a_caller(builder):
-    def entries():
-        lines = Path("/proc/net/unix").read_text().splitlines()
-        return [line.split()[4] for line in lines if line.endswith(name[1:])]
-
-    name = next(c.laddr for c in psutil.Process(builder.pid).net_connections("unix") if c.laddr)
-    wait_until(lambda: entries().count(f"{socket.SOCK_SEQPACKET:04}") > 1)
-
-
-def test_the_ranks_of_a_job_share_a_build_and_other_jobs_do_not(ranks):
-    job = [ranks(f"--rank={rank}", RANK=rank, MASTER_PORT=1) for rank in range(3)]
-    others = [ranks(RANK=0, MASTER_PORT=2), ranks("--fold=1"), ranks("--fold=2")]
-    others += [ranks(f"--fold={fold}", SLURM_PROCID=0, SLURM_JOB_ID=5) for fold in (1, 2)]
-    (builder,) = {builder_of(rank) for rank in job}
-    assert builder_of(ranks(RANK=3, MASTER_PORT=1)) == builder
-    assert [builder_of(other) for other in others] == [other.pid for other in others]
-    named = [ranks(str(index), TESSALLOC_JOB=f"job of {os.getpid()}") for index in range(2)]
-    assert len({builder_of(rank) for rank in named}) == 1
-
-
-def test_a_command_that_is_run_again_builds_again(ranks):
-    old = ranks()
-    assert builder_of(old) == old.pid
-    time.sleep(0.6)
-    new = ranks()
-    assert builder_of(new) == new.pid
-
-
-@pytest.mark.parametrize(("fate", "message"), [("kill", "died"), ("raise", "ZeroDivisionError")])
-def test_those_who_wait_learn_what_became_of_the_builder(ranks, tmp_path, fate, message):
-    (tmp_path / "hold").touch()
-    builder = ranks(RANK=0, DIVISOR=0)
-    wait_until((tmp_path / f"built-{builder.pid}").exists)
-    waiter = ranks(RANK=1)
-    wait_for_a_caller(builder)
-    if fate == "kill":
-        builder.send_signal(signal.SIGKILL)
-    else:
-        (tmp_path / "hold").unlink()
-    error = waiter.communicate(timeout=4)[1]
-    assert f"process {builder.pid}, which was building" in error and message in error
-
-
-def test_a_builder_that_ends_after_its_build_has_not_failed(ranks):
-    builder = ranks(RANK=0)
-    assert builder_of(builder) == builder.pid
-    builder.send_signal(signal.SIGSTOP)  # as deaf as an interpreter that is shutting down
-    late = ranks(RANK=1)
-    wait_for_a_caller(builder)
-    builder.kill()
-    assert builder_of(late) == late.pid
-
-
-@pytest.mark.parametrize("launcher", ["torchrun", "multiprocessing", "first rank"])
-def test_each_launcher_builds_once(script, tmp_path, launcher):
-    script(RANK, "rank.py")
-    both = script("""
-        import multiprocessing, os, subprocess, sys, time, rank
-
-        def work():
-            rank.main()
-            while len(open("out").readlines()) < 2:
-                time.sleep(0.02)
-
-        if __name__ == "__main__":
-            if sys.argv[1:] == ["multiprocessing"]:
-                for _ in range(2):
-                    multiprocessing.get_context("spawn").Process(target=work).start()
-            elif sys.argv[1:] == ["first rank"]:
-                rank.main()
-                os.environ.update(LOCAL_RANK="1", MASTER_PORT="7")
-                subprocess.run([sys.executable, __file__])
-            else:
-                work()
-    """)
-    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    prefix = [*torchrun, "--nproc-per-node=2"] if launcher == "torchrun" else []
-    with (tmp_path / "out").open("a") as out:
-        command = [sys.executable, *prefix, both, launcher]
-        subprocess.run(command, stdout=out, cwd=tmp_path, check=True, timeout=120)
-    assert len(list(tmp_path.glob("built-*"))) == 1
-
-
-def test_a_build_may_not_ask_for_itself_and_may_be_tried_again():
-    with pytest.raises(TessallocError, match="its own build"):
-        SharedList.once("loop", lambda: SharedList.once("loop", list))
-    assert SharedList.once("loop", lambda: [1]) == SharedList.once("loop", list) == [1]

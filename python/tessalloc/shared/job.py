@@ -1,16 +1,22 @@
-"""Names the job that this process belongs to, so that its ranks agree and no other job does.
+"""Names the group of ranks that a process belongs to, so that they agree and no other job does.
 
 In doubt two processes are of different jobs: that costs a second copy, never wrong data.
 """
 
 import contextlib
 import os
+import re
+import secrets
+import sys
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
-# A variable that numbers the ranks, and the one that counts them.
+from tessalloc.shared import process
+
+# A variable that numbers the ranks, and the one that counts them. The first that is set decides.
 _RANKS = {
     "RANK": "WORLD_SIZE",
     "LOCAL_RANK": "WORLD_SIZE",
@@ -19,70 +25,105 @@ _RANKS = {
     "PMI_RANK": "PMI_SIZE",
     "SLURM_PROCID": "SLURM_STEP_NUM_TASKS",
 }
-# What tells apart the jobs that one shell starts.
+_RENDEZVOUS = ("MASTER_PORT", "PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS")
+# What tells apart the jobs that one parent starts.
 _MARKS = (
-    *("MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
-    *("PADDLE_MASTER", "SLURM_JOB_ID", "SLURM_STEP_ID"),
+    *_RENDEZVOUS,
+    *("MASTER_ADDR", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_RESTART_COUNT"),
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE"),
 )
-_TOGETHER_SECONDS = 0.5
+# What launchers vary from rank to rank. TESSALLOC_ variables name each rank's watchdog.
+_PER_RANK_VARIABLE = re.compile(
+    r"((LOCAL|GROUP|ROLE|NODE)_)?RANK$|CUDA_VISIBLE_DEVICES$|GPU_DEVICE_ORDINAL$|FLAGS_selected_"
+    r"|(SLURM|OMPI|PMIX?|MPI|TORCHELASTIC|PADDLE|TESSALLOC)_"
+)
+_PER_RANK_OPTION = re.compile(r"\0--(local[-_])?rank[=\0]\d+")
 
 
-def _ranks(process: Any) -> dict[str, str]:
-    """As the process was started. A batch script is no rank, though Slurm gives it a number."""
-    given: dict[str, str] = process.environ()
-    given.setdefault("SLURM_STEP_NUM_TASKS", "1")
-    return {
-        rank: given[rank]
-        for rank, size in _RANKS.items()
-        if rank in given and given.get(size) != "1"
-    }
+class Rank(NamedTuple):
+    group: str
+    number: int
 
 
-def _is_offshoot(process: Any, parent: Any) -> bool:
-    """A fork, or what multiprocessing starts."""
-    command = process.cmdline()
-    return command == parent.cmdline() or any(
-        part.startswith("from multiprocessing.") for part in command
-    )
+class _Numbering(NamedTuple):
+    variable: str
+    number: int
+    size: int | None
 
 
-def _launcher() -> Any:
-    """The process that started the ranks, or the main one of a job without ranks."""
-    process = psutil.Process()
-    with contextlib.suppress(psutil.Error):  # Slurm's is not ours to read
-        while (parent := process.parent()) and _is_offshoot(process, parent):
-            process = parent
-    if not (ranks := _ranks(process)):
-        return _oldest_twin(process)
-    with contextlib.suppress(psutil.Error):
-        while _ranks(process) == ranks and (parent := process.parent()):
-            process = parent
-    return process
+def name() -> str:
+    """The name that the user has given the job, if any."""
+    return os.environ.get("TESSALLOC_JOB", "").strip()
 
 
-def _oldest_twin(process: Any) -> Any:
-    """Identical commands that one parent starts in a loop are ranks without numbers."""
-
-    def is_twin(other: Any) -> bool:
-        with contextlib.suppress(psutil.Error):
-            together = abs(other.create_time() - process.create_time()) < _TOGETHER_SECONDS
-            return together and all(
-                getattr(other, trait)() == getattr(process, trait)()
-                for trait in ("cmdline", "cwd", "environ")
-            )
-        return False
-
-    siblings = parent.children() if (parent := process.parent()) else []
-    return min(
-        [process, *filter(is_twin, siblings)], key=lambda each: (each.create_time(), each.pid)
-    )
+def process_identity(pid: int) -> str:
+    # The start is in ticks since boot, which unlike a date does not move with the clock.
+    return repr((Path("/proc/self/ns/pid").readlink(), pid, process.status(pid)[19]))
 
 
-def identity() -> str:
-    if named := os.environ.get("TESSALLOC_JOB", "").strip():
-        return named
-    pid = _launcher().pid
-    # In ticks since boot, which unlike a date does not move with the clock.
-    started = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[19]
-    namespace = Path("/proc/self/ns/pid").readlink()
-    return repr((namespace, pid, started, [os.environ.get(mark) for mark in _MARKS]))
+def _numbering(given: Mapping[str, str]) -> _Numbering | None:
+    """None for LOCAL_RANK=-1, a job of one rank, or a batch script, which Slurm numbers too."""
+    variable = next((each for each in _RANKS if given.get(each, "").strip()), None)
+    if variable is None:
+        return None
+    number, count = given[variable].strip(), given.get(_RANKS[variable], "").strip()
+    if not number.isdecimal():
+        return None
+    if not count:
+        return _Numbering(variable, int(number), None) if variable == "RANK" else None
+    if not count.isdecimal() or int(count) <= max(int(number), 1):
+        return None
+    return _Numbering(variable, int(number), int(count))
+
+
+def _marks(numbering: _Numbering) -> str:
+    return repr((numbering.variable, numbering.size, [os.environ.get(mark) for mark in _MARKS]))
+
+
+def announced() -> Rank | None:
+    """The rank that the environment gives, if it also says how many meet, and where."""
+    numbering = _numbering(os.environ)
+    if numbering and numbering.size and any(map(os.environ.get, _RENDEZVOUS)):
+        return Rank(_marks(numbering), numbering.number)
+    return None
+
+
+def _passes_rank_on(ancestor: Any, numbering: _Numbering) -> bool:
+    """A wrapper, such as a shell script. A Python program with that number is the rank itself."""
+    with contextlib.suppress(psutil.Error):  # Slurm's process is not ours to read
+        is_python = Path(ancestor.exe()).name.startswith("python")
+        return not is_python and _numbering(ancestor.environ()) == numbering
+    return False
+
+
+def _invocation(rank: Any) -> object:
+    """How it was started, less what differs between the ranks of one launch."""
+    variables = sorted(each for each in os.environ.items() if not _PER_RANK_VARIABLE.match(each[0]))
+    return _PER_RANK_OPTION.sub("", "\0".join(rank.cmdline())), rank.cwd(), variables
+
+
+def rank_by_environment(pid: int) -> Rank | None:
+    """Of this process, or of the one whose loader it works for."""
+    if (numbering := _numbering(os.environ)) is None:
+        return None
+    with contextlib.suppress(psutil.Error, OSError):  # an ancestor has ended or is hidden
+        rank = psutil.Process(pid)
+        launcher, is_certain = rank.parent(), announced() is not None
+        while launcher and _passes_rank_on(launcher, numbering):
+            launcher, is_certain = launcher.parent(), False  # a wrapper may start several jobs
+        if launcher:
+            invocation = None if is_certain else _invocation(rank)
+            group = (process_identity(launcher.pid), _marks(numbering), invocation)
+            return Rank(repr(group), numbering.number)
+    return None
+
+
+def rank_in_process_group() -> Rank | None:
+    """The first rank to ask leaves a random name in the group's store. Nobody waits for that."""
+    distributed = sys.modules["torch.distributed"]
+    if distributed.get_world_size() > 1:
+        with contextlib.suppress(RuntimeError, AttributeError):  # a fake group, or MPI's, has none
+            store = distributed.distributed_c10d._get_default_store()
+            if group := store.compare_set("tessalloc/job", "", secrets.token_hex(16)):
+                return Rank(repr(group), distributed.get_rank())
+    return None

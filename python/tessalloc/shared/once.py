@@ -1,143 +1,180 @@
-"""Elects one builder for each key: whoever binds its socket. The others queue at that socket, and
-are handed the file, or the builder's error. If the builder dies, the kernel tells them."""
+"""Decides whose list a call of `SharedList.once` gets.
+
+A process first agrees with its own threads and loader workers, under a name made of its process
+id. The one of them that wins then agrees with the job's other ranks, under a name made of theirs.
+"""
 
 import contextlib
-import errno
+import functools
 import hashlib
 import os
-import socket
+import secrets
 import threading
-import time
+import weakref
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 from tessalloc._core import TessallocError
-from tessalloc.host import sockets
-from tessalloc.shared import job
+from tessalloc.shared import election, job, process
 from tessalloc.shared.pack import Pack
 
-_LONGEST_MESSAGE = 2000
-_ELECTION_SECONDS = 10
-
-_obtained: dict[str, Pack] = {}
-_building: dict[str, int] = {}  # the thread, by key
-_listeners: set[socket.socket] = set()
+_FAMILY = "family"  # the request of a thread or a loader's worker
+_ANYONE = "anyone"
 
 
-def _forget_builds() -> None:
-    """A fork that kept a socket would keep the others waiting after the builder's death."""
-    while _listeners:
-        _listeners.pop().close()
-    _building.clear()
+@dataclass
+class _Held:
+    pack: Pack
+    names: election.Names
+    task: "weakref.ref[process.Task] | None"
+    ingredients: list[object]
+    rank: job.Rank | None
 
 
-os.register_at_fork(after_in_child=_forget_builds)
+_held: dict[tuple[str, str], _Held] = {}  # by the job's name and the key
+_building: set[tuple[int, str]] = set()  # the thread and the key
+
+os.register_at_fork(after_in_child=_held.clear)
+os.register_at_fork(after_in_child=_building.clear)
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr(parts).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((os.geteuid(), parts)).encode()).hexdigest()[:32]
 
 
-def _answer(listener: socket.socket, message: bytes, descriptors: list[int]) -> None:
-    connection, _ = listener.accept()
-    with connection, contextlib.suppress(OSError):  # it has stopped waiting
-        if sockets.peer_of_this_user(connection) is not None:
-            socket.send_fds(connection, [message], descriptors, socket.MSG_NOSIGNAL)
+def _family_name(key: str, pid: int, *more: object) -> str:
+    return _digest(job.process_identity(pid), key, *more)
 
 
-def _serve(listener: socket.socket, built: Pack) -> None:
-    while listener.fileno() >= 0:
-        try:
-            _answer(listener, b"built", [built.descriptor])
-        except OSError:  # out of descriptors
-            time.sleep(0.1)
+def _ingredients(build: Any) -> list[object]:
+    """The code and the objects that a build function is made of."""
+    if isinstance(build, functools.partial):
+        return [*_ingredients(build.func), *build.args, *build.keywords, *build.keywords.values()]
+    if not hasattr(build, "__code__"):
+        return [build]
+    found = [build.__code__, getattr(build, "__self__", None), *(build.__defaults__ or ())]
+    for cell in build.__closure__ or ():
+        with contextlib.suppress(ValueError):  # not assigned yet
+            found.append(cell.cell_contents)
+    return found
 
 
-def _answer_those_waiting(listener: socket.socket, message: bytes, descriptors: list[int]) -> None:
-    listener.setblocking(False)
-    with contextlib.suppress(OSError):
-        while True:
-            _answer(listener, message, descriptors)
-    listener.setblocking(True)
+def _rank(owner: int) -> job.Rank | None:
+    if owner == os.getpid() and process.has_own_process_group():
+        return job.rank_in_process_group()
+    return job.rank_by_environment(owner)
 
 
-def _build(key: str, listener: socket.socket, build: Callable[[], Pack]) -> Pack:
-    _listeners.add(listener)
-    _building[key] = threading.get_ident()
-    try:
-        listener.listen(socket.SOMAXCONN)
-        built = build()
-    except BaseException as error:
-        reason = f"{type(error).__name__}: {error}".encode(errors="replace")
-        _answer_those_waiting(listener, reason[:_LONGEST_MESSAGE], [])
-        _listeners.discard(listener)
-        listener.close()
-        raise
-    finally:
-        _building.pop(key, None)
-    mark = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM)
-    _listeners.add(mark)
-    with contextlib.suppress(OSError):
-        mark.bind(listener.getsockname())
-    _answer_those_waiting(listener, b"built", [built.descriptor])  # before this process can exit
-    threading.Thread(None, _serve, "tessalloc-once", (listener, built), daemon=True).start()
-    return built
+def _is_still_ours(held: _Held, task: process.Task | None, source: object) -> bool:
+    """A pool's process runs one fold after another, and so may a loop that reads a queue."""
+    if task is None or held.task is None or held.task() is not task:
+        return False
+    ingredients = _ingredients(source)
+    if list(map(id, ingredients)) == list(map(id, held.ingredients)):
+        return True
+    is_rank = held.rank is not None and process.has_own_process_group()
+    return is_rank and held.rank == job.rank_in_process_group()
 
 
-def _is_built(name: str) -> bool:
-    """The builder marks that with a second socket: each type has names of its own."""
-    with socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as probe:
-        return probe.connect_ex(sockets.address(name)) == 0
+def _release(slot: tuple[str, str], names: election.Names) -> None:
+    if (held := _held.get(slot)) and held.names is names:
+        _held.pop(slot, None)
+    names.release()
 
 
-def _receive(key: str, connection: socket.socket, was_built: bool) -> Pack | None:
-    """None if the builder has merely ended, after a build that went well."""
-    builder = sockets.peer_of_this_user(connection)
-    if builder is None:
-        raise TessallocError(f"SharedList {key!r}: another user's process has taken its name")
-    message, descriptors = b"", list[int]()
-    with contextlib.suppress(ConnectionResetError):
-        message, descriptors, *_ = socket.recv_fds(connection, _LONGEST_MESSAGE, 1)
-    if descriptors:
-        return Pack(descriptors[0])
-    if message == b"built":
-        raise OSError(errno.EMFILE, f"no file descriptor is left for SharedList {key!r}")
-    if was_built:
+def _from_parent(key: str, pid: int, request: str) -> Pack | None:
+    with contextlib.suppress(election.RefusedError, FileNotFoundError):  # or it has ended
+        return election.receive(key, _family_name(key, pid), request)
+    return None
+
+
+def _from_ranks(
+    key: str, rank: job.Rank, claimant: str, names: election.Names, build: Callable[[], Pack]
+) -> Pack:
+    """Each number has one claimant. A second one, at once or later, is of another job."""
+    if not names.take(_digest(rank, key)):
+        return build()
+    claims: dict[str, str] = {}
+
+    def admits(request: str) -> bool:
+        return claims.setdefault(request.partition(" ")[0], request) == request
+
+    request = f"{rank.number} {claimant}"
+    return election.build_or_receive(key, _digest(rank.group, key), request, names, admits, build)
+
+
+def _from_first_rank(key: str) -> Pack | None:
+    """Lightning starts the other ranks from the first, maybe long after that has built the list."""
+    announced = job.announced()
+    if announced is None or announced.number == 0:
         return None
-    outcome = f"failed with {message.decode(errors='replace')}" if message else "died"
-    raise TessallocError(f"process {builder}, which was building SharedList {key!r}, {outcome}")
+    return _from_parent(key, os.getppid(), _digest(announced._replace(number=0)))
 
 
-def _build_or_receive(key: str, name: str, build: Callable[[], Pack]) -> Pack:
-    deadline = time.monotonic() + _ELECTION_SECONDS
-    while True:
-        own = sockets.new()
-        try:
-            own.bind(sockets.address(name))
-        except OSError as error:
-            with own, contextlib.suppress(ConnectionRefusedError):  # it is not listening yet
-                if error.errno != errno.EADDRINUSE:
-                    raise
-                was_built = _is_built(name)
-                own.connect(sockets.address(name))
-                if received := _receive(key, own, was_built):
-                    return received
-                continue
-        else:
-            return _build(key, own, build)
-        if time.monotonic() > deadline:
-            raise TessallocError(f"SharedList {key!r}: the process that has its name is silent")
-        time.sleep(0.01)
+def _obtain_unnamed(
+    key: str, task: process.Task | None, names: election.Names, build: Callable[[], Pack]
+) -> tuple[Pack, job.Rank | None]:
+    loader = process.loader()
+    owner = loader.owner if loader else os.getpid()
+    name = _family_name(key, owner)
+    if loader and loader.owner_runs_tasks:
+        # The workers of an earlier task may be alive, so only the owner speaks for the task.
+        if received := _from_parent(key, owner, _FAMILY):
+            return received, None
+        name = _family_name(key, owner, loader.number)
+    began_in = weakref.ref(task) if task else None
+
+    def admits(request: str) -> bool:
+        if began_in and began_in() is not process.task():
+            return False
+        return request == _FAMILY or (not loader and request == _digest(job.announced()))
+
+    def from_job() -> Pack:
+        if rank is None:
+            return build()
+        if not task and not loader and (received := _from_first_rank(key)):
+            return received
+        claimant = secrets.token_hex(16) if task else name
+        return _from_ranks(key, rank, claimant, names, build)
+
+    rank = _rank(owner)
+    return election.build_or_receive(key, name, _FAMILY, names, admits, from_job), rank
 
 
-def obtain(key: str, build: Callable[[], Pack]) -> Pack:
+def obtain(key: str, source: object, build: Callable[[], Pack]) -> Pack:
+    """`build` packs what the user's function `source` returns."""
     if not isinstance(key, str):
         raise TypeError(f"a SharedList's key is a string, not {type(key).__name__}")
-    if _building.get(key) == threading.get_ident():
+    if (caller := (threading.get_ident(), key)) in _building:
         raise TessallocError(f"SharedList {key!r} is asked for by its own build function")
-    if key not in _obtained:
-        # Lightning starts the other ranks from the first, maybe long after that has built it.
-        inherited = f"TESSALLOC_ONCE_{_digest(key)[:16]}"
-        name = os.environ.get(inherited) or _digest(os.geteuid(), job.identity(), key)
-        _obtained[key] = _build_or_receive(key, name, build)
-        os.environ[inherited] = name
-    return _obtained[key]
+    slot = (job.name(), key)
+    held = _held.get(slot)
+    if held and held.task is None:
+        return held.pack
+    task = None if job.name() or process.loader() else process.task()
+    if held:
+        if _is_still_ours(held, task, source):
+            return held.pack
+        _release(slot, held.names)
+
+    names, rank = election.Names(), None
+    _building.add(caller)
+    try:
+        if job.name():
+            pack = election.build_or_receive(key, _digest(slot), _ANYONE, names, bool, build)
+        else:
+            pack, rank = _obtain_unnamed(key, task, names, build)
+    except BaseException:
+        names.release()
+        raise
+    finally:
+        _building.discard(caller)
+    if task:
+        weakref.finalize(task, _release, slot, names).atexit = False
+        held = _Held(pack, names, weakref.ref(task), _ingredients(source), rank)
+    else:
+        held = _Held(pack, names, None, [], rank)
+    if names or slot not in _held:  # of two threads, the one that holds the names is remembered
+        _held[slot] = held
+    return pack

@@ -13,15 +13,17 @@ import os
 import pickle
 import secrets
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from tessalloc import _core
 from tessalloc._core import TessallocError
+from tessalloc.shared import records, saving
 
 _WORD = 8
 _CHUNK = 1 << 20
+_SAVED_CHUNK = 1 << 28  # old protocols of pickle take no more than 4 GiB in one piece
 _MARGIN = 48 << 20  # left for the process to raise its exception in
 # Linux's own numbers. conda builds its Pythons against a C library too old to have these names, or
 # os.memfd_create.
@@ -33,6 +35,9 @@ class Pack:
     """Takes the descriptor over."""
 
     def __init__(self, descriptor: int) -> None:
+        from multiprocessing import reduction
+
+        reduction.register(Pack, Pack._reduce_to_reference)
         self.descriptor = descriptor
         weakref.finalize(self, os.close, descriptor).atexit = False
         os.set_inheritable(descriptor, False)
@@ -48,13 +53,44 @@ class Pack:
     def __deepcopy__(self, _memo: object) -> "Pack":
         return self
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _reference(self) -> tuple[str, int, int]:
+        return self.name, os.getpid(), self.descriptor
+
+    def _reduce_to_reference(self) -> tuple[Any, ...]:
         from multiprocessing import context, reduction
 
         if context.get_spawning_popen() is not None:  # the new process gets the descriptor
             return _inherit, (reduction.DupFd(self.descriptor),)
         _kept_for_pickles[self.name] = self
-        return _find, (self.name, os.getpid(), self.descriptor)
+        return _find, self._reference()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        if saving.is_message():  # See Note [Pickles of a SharedList].
+            return self._reduce_to_reference()
+        starts = range(0, len(self.data), _SAVED_CHUNK)
+        chunks = [bytes(self.data[start : start + _SAVED_CHUNK]) for start in starts]
+        return _restore, (self._reference(), chunks)
+
+
+class LostPack(Pack):
+    """What a reference gives once the records are gone. The pickle around it still loads."""
+
+    name = ""
+
+    def __init__(self) -> None:
+        pass
+
+    def __getattr__(self, attribute: str) -> Any:
+        if attribute not in ("data", "starts"):
+            raise AttributeError(attribute)
+        raise TessallocError(
+            "this SharedList is gone: its pickle was only a reference, and no process of this user "
+            "on this machine held the list when that was loaded. To keep the records, use "
+            "torch.save or pickle.dump, or pickle list(shared)"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LostPack, ()
 
 
 _open: "weakref.WeakValueDictionary[str, Pack]" = weakref.WeakValueDictionary()
@@ -72,7 +108,7 @@ def _append(descriptor: int, data: memoryview) -> None:
         data = data[os.write(descriptor, data[:_CHUNK]) :]
 
 
-def _write(descriptor: int, records: Iterable[object]) -> None:
+def _write(descriptor: int, values: Iterable[object]) -> None:
     starts, pending, written = array.array("Q"), bytearray(), 0
 
     def flush(data: "bytearray | array.array[int]") -> None:
@@ -84,9 +120,10 @@ def _write(descriptor: int, records: Iterable[object]) -> None:
                 f"{error.strerror}"
             ) from None
 
-    for record in records:
+    pickler = records.Pickler()
+    for record in values:
         try:
-            packed = pickle.dumps(record, pickle.HIGHEST_PROTOCOL)
+            packed = pickler.dumps(record)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise TypeError(f"record {len(starts)} cannot be pickled: {error}") from error
         starts.append(written + len(pending))
@@ -99,14 +136,18 @@ def _write(descriptor: int, records: Iterable[object]) -> None:
     flush(starts)
 
 
-def pack(records: Iterable[object]) -> Pack:
+def pack(values: Iterable[object]) -> Pack:
+    return _seal(lambda descriptor: _write(descriptor, values))
+
+
+def _seal(fill: Callable[[int], None]) -> Pack:
     name = f"tessalloc-{secrets.token_hex(12)}"
     libc = ctypes.CDLL(None, use_errno=True)
     if (descriptor := libc.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
         raise OSError(ctypes.get_errno(), f"SharedList: {os.strerror(ctypes.get_errno())}")
     try:
         os.fchmod(descriptor, 0o400)
-        _write(descriptor, records)
+        fill(descriptor)
         fcntl.fcntl(descriptor, _ADD_SEALS, _NO_CHANGE_AT_ALL)
     except BaseException:
         os.close(descriptor)
@@ -141,7 +182,18 @@ def _find(name: str, pid: int, number: int) -> Pack:
             for link in (process / "fd").iterdir():
                 if (descriptor := _open_if_named(link, name)) is not None:
                     return Pack(descriptor)
-    raise TessallocError(
-        "this SharedList is gone: no process of this user on this machine holds it. Its pickle is "
-        "only a reference; to save the records or send them elsewhere, pickle list(shared)"
-    )
+    return LostPack()
+
+
+def _restore(reference: tuple[str, int, int], chunks: list[bytes]) -> Pack:
+    """The copy that is in memory already, or else a new one."""
+
+    def fill(descriptor: int) -> None:
+        try:
+            for chunk in chunks:
+                _append(descriptor, memoryview(chunk))
+        except OSError as error:
+            raise MemoryError(f"no room to load a SharedList: {error.strerror}") from None
+
+    found = _find(*reference)
+    return _seal(fill) if isinstance(found, LostPack) else found

@@ -3,10 +3,11 @@
 import operator
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar, overload
+from typing import Any, SupportsIndex, TypeVar, overload
 
-from tessalloc.shared import pack
-from tessalloc.shared.pack import Pack
+from tessalloc.shared import pack, saving
+from tessalloc.shared import process as process  # see there why it is imported early
+from tessalloc.shared.pack import LostPack, Pack
 
 T = TypeVar("T")
 
@@ -28,7 +29,7 @@ class SharedList(Sequence[T]):
         from tessalloc.shared import once
 
         shared = cls.__new__(cls)
-        shared._pack = once.obtain(key, lambda: SharedList(build())._pack)
+        shared._pack = once.obtain(key, build, lambda: SharedList(build())._pack)
         return shared
 
     @property
@@ -38,7 +39,7 @@ class SharedList(Sequence[T]):
 
     def release_pickles(self) -> None:
         """Says that no pickle of it will be read here any more, so that it goes with its last
-        reference. One that was sent through a queue or a file stays until then, or until exit."""
+        reference. One that was sent through a queue or a pipe stays until then, or until exit."""
         self._pack.release_pickles()
 
     def __len__(self) -> int:
@@ -68,5 +69,36 @@ class SharedList(Sequence[T]):
             return NotImplemented
         return len(self) == len(other) and all(map(operator.eq, self, other))
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        is_plain = type(self) is SharedList and not isinstance(self._pack, LostPack)
+        if is_plain and saving.is_torch_save():  # See Note [Pickles of a SharedList].
+            return list, (), None, iter(self)
+        return super().__reduce_ex__(protocol)
+
     def __repr__(self) -> str:
+        if isinstance(self._pack, LostPack):
+            return "<SharedList whose records are gone>"
         return f"<SharedList of {len(self):,} records in {self.nbytes:,} bytes>"
+
+
+class _UntrustedReference(SharedList[Any]):
+    """A reference under `weights_only`, where a file must not choose what is unpickled."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __setstate__(self, _state: object) -> None:
+        self._pack = LostPack()
+
+
+def _ignore(*_arguments: object) -> None:
+    return None
+
+
+saving.allow_in_torch_load(
+    list,
+    (_UntrustedReference, f"{__name__}.SharedList"),
+    (_UntrustedReference, f"{__name__}._UntrustedReference"),
+    (_ignore, f"{pack.__name__}._find"),
+    (_ignore, f"{pack.__name__}.LostPack"),
+)
