@@ -1,9 +1,11 @@
 #include "communicator.h"
 
 #include <algorithm>
+#include <chrono>
 #include <cstring>
 #include <fstream>
 #include <string>
+#include <thread>
 #include <utility>
 
 #include "calls.h"
@@ -13,10 +15,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-bool write_whole(const fs::path& file, const void* bytes, size_t size) {
+bool write_whole(const fs::path& file, const Bytes& bytes) {
   const fs::path partial = fs::path(file).concat(".partial");
   std::ofstream stream(partial, std::ios::binary);
-  stream.write(static_cast<const char*>(bytes), static_cast<std::streamsize>(size));
+  stream.write(bytes.data(), static_cast<std::streamsize>(bytes.size()));
   stream.close();
   if (stream) fs::rename(partial, file);
   return !stream.fail();
@@ -76,7 +78,11 @@ Status Communicator::queue(const Exchange& exchange, void* stream) {
     if (status == kOk) status = machine.submit(device, stream, operation_on(exchange.sends, false));
     for (const auto& part : exchange.sends) {
       const fs::path file = next_file(rank, part.peer, exchange.collective, true);
-      if (status == kOk && !write_whole(file, part.buffer, moved)) status = kUnknown;
+      if (status != kOk) return status;
+      const auto* first = static_cast<const char*>(part.buffer);
+      Bytes bytes(first, first + moved);
+      if (!exchange.factor.empty()) bytes = scale(std::move(bytes), exchange.factor, exchange.type);
+      if (!write_whole(file, bytes)) status = kUnknown;
     }
     if (status != kOk) return status;
 
@@ -103,6 +109,19 @@ Status Communicator::queue(const Exchange& exchange, void* stream) {
     last_operations_[queue] = queue->queued;
     return status == kOk ? catch_up() : status;
   });
+}
+
+std::vector<Bytes> Communicator::gather(const Bytes& mine) {
+  for (int peer = 0; peer < ranks; ++peer) {
+    if (!write_whole(next_file(rank, peer, true, true), mine)) return {};
+  }
+  std::vector<Bytes> gathered;
+  for (int peer = 0; peer < ranks; ++peer) {
+    const fs::path file = next_file(peer, rank, true, false);
+    while (!fs::exists(file)) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    gathered.push_back(take(file));
+  }
+  return gathered;
 }
 
 void Communicator::finish() {

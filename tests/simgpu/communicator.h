@@ -28,6 +28,7 @@ struct Exchange {
   std::vector<Part> sends = {}, receives = {};
   std::optional<ReduceOp> reduction = {};  // of all that is received, into one buffer
   bool collective = true;
+  Bytes factor = {};  // if there is one, this rank multiplies what it sends
 };
 
 class Communicator {
@@ -41,12 +42,16 @@ class Communicator {
   // Sends at once. The stream is then blocked until all that it receives has come.
   Status queue(const Exchange& exchange, void* stream);
 
+  // Gives each rank's bytes to every rank, on the host. Empty if they could not be written.
+  std::vector<Bytes> gather(const Bytes& mine);
   // Waits for all that has been queued.
   void finish();
 
   const std::filesystem::path folder;
   const int ranks, rank, device;
   unsigned long long buffer = 0;  // the handle of the device memory that it takes for itself
+  std::vector<Bytes> factors;     // of the reductions that ncclRedOpCreatePreMulSum has made
+  size_t splits = 0;
 
  private:
   std::filesystem::path next_file(int from, int to, bool collective, bool sending);

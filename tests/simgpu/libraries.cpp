@@ -1,7 +1,23 @@
-// Calls of cuBLAS, NVML and the runtime that only have to succeed.
+// Calls of cuBLAS, NVML and the runtime that compute nothing.
+#include <algorithm>
 #include <cstring>
 
+#include "machine.h"
 #include "stubs.h"
+
+namespace {
+
+thread_local void* blas_stream = nullptr;  // PyTorch sets it each time that it takes a handle
+
+// In the computing mode, an operator writes the workspace that it gives to cuBLAS.
+int use_workspace(void* stream, void* workspace, size_t size) {
+  if (simgpu::current_operator().name.empty()) return 0;
+  return simgpu::enter("cublasKernel", [&](simgpu::Machine& machine) {
+    return machine.set(std::max(simgpu::current_context(), 0), stream, workspace, 0, size);
+  });
+}
+
+}  // namespace
 
 extern "C" {
 
@@ -17,6 +33,18 @@ int cublasLtMatmulAlgoGetHeuristic(void*, void*, void*, void*, void*, void*, voi
   return 0;
 }
 
+int cublasSetStream_v2(void*, void* stream) {
+  blas_stream = stream;
+  return 0;
+}
+int cublasSetWorkspace_v2(void*, void* workspace, size_t size) {
+  return use_workspace(blas_stream, workspace, size);
+}
+int cublasLtMatmul(void*, void*, void*, void*, void*, void*, void*, void*, void*, void*, void*,
+                   void*, void*, void* workspace, size_t size, void* stream) {
+  return use_workspace(stream, workspace, size);
+}
+
 int nvmlDeviceGetComputeRunningProcesses(void*, unsigned* count) {
   *count = 0;
   return 0;
@@ -27,12 +55,9 @@ SUCCEEDS(cublasGemmEx)
 SUCCEEDS(cublasGemmStridedBatchedEx)
 SUCCEEDS(cublasGetMathMode)
 SUCCEEDS(cublasGetPointerMode_v2)
-SUCCEEDS(cublasLtMatmul)
 SUCCEEDS(cublasSdot_v2)
 SUCCEEDS(cublasSetMathMode)
 SUCCEEDS(cublasSetPointerMode_v2)
-SUCCEEDS(cublasSetStream_v2)
-SUCCEEDS(cublasSetWorkspace_v2)
 SUCCEEDS(cublasSgemm_v2)
 SUCCEEDS(cublasSgemmEx)
 SUCCEEDS(cublasSgemmStridedBatched)

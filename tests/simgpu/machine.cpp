@@ -26,7 +26,15 @@ Machine::Machine(int device_count, size_t capacity, bool has_virtual_memory)
       memory(devices, capacity),
       queues(devices),
       context_started(static_cast<size_t>(devices)),
-      driver_version(CUDA_VERSION) {}
+      driver_version(static_cast<int>(from_environment("SIMGPU_DRIVER_VERSION", CUDA_VERSION))),
+      peer_access(from_environment("SIMGPU_PEER_ACCESS", 1) != 0),
+      sharing(from_environment("SIMGPU_SHARING", 1) != 0),
+      forbidden_fabric(from_environment("SIMGPU_FORBIDDEN_FABRIC", 0) != 0),
+      host_pages(from_environment("SIMGPU_HOST_PAGES", 1) != 0),
+      computing(from_environment("SIMGPU_COMPUTING", 0) != 0) {
+  lag = Lag(from_environment("SIMGPU_LAG", computing ? 1 : 0));
+  copy_limit = computing ? SIZE_MAX : from_environment("SIMGPU_COPY_MIB", 1) * kMiB;
+}
 
 // Neither is ever destroyed: frameworks call the driver from their own exit handlers.
 std::mutex& Machine::mutex() {
@@ -35,21 +43,10 @@ std::mutex& Machine::mutex() {
 }
 
 std::unique_ptr<Machine>& Machine::instance() {
-  static auto* const machine = [] {
-    auto made = std::make_unique<Machine>(static_cast<int>(from_environment("SIMGPU_DEVICES", 1)),
-                                          from_environment("SIMGPU_MIB", 24576) * kMiB,
-                                          from_environment("SIMGPU_VIRTUAL_MEMORY", 1) != 0);
-    made->computing = from_environment("SIMGPU_COMPUTING", 0) != 0;
-    made->lag = Lag(from_environment("SIMGPU_LAG", made->computing ? 1 : 0));
-    made->copy_limit = made->computing ? SIZE_MAX : from_environment("SIMGPU_COPY_MIB", 1) * kMiB;
-    made->peer_access = from_environment("SIMGPU_PEER_ACCESS", 1) != 0;
-    made->sharing = from_environment("SIMGPU_SHARING", 1) != 0;
-    made->forbidden_fabric = from_environment("SIMGPU_FORBIDDEN_FABRIC", 0) != 0;
-    made->host_pages = from_environment("SIMGPU_HOST_PAGES", 1) != 0;
-    made->driver_version =
-        static_cast<int>(from_environment("SIMGPU_DRIVER_VERSION", CUDA_VERSION));
-    return new std::unique_ptr<Machine>(std::move(made));
-  }();
+  static auto* const machine = new std::unique_ptr<Machine>(
+      std::make_unique<Machine>(static_cast<int>(from_environment("SIMGPU_DEVICES", 1)),
+                                from_environment("SIMGPU_MIB", 24576) * kMiB,
+                                from_environment("SIMGPU_VIRTUAL_MEMORY", 1) != 0));
   return *machine;
 }
 

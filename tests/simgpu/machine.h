@@ -22,10 +22,10 @@ namespace simgpu {
 // `current` is the device whose null stream a null handle names. All of it runs inside `mutex()`.
 class Machine {
  public:
+  // The SIMGPU_* variables give the rest.
   Machine(int device_count, size_t capacity, bool has_virtual_memory);
 
   static std::mutex& mutex();
-  // Configured from SIMGPU_* variables until it is replaced.
   static std::unique_ptr<Machine>& instance();
 
   bool has_device(int device) const { return device >= 0 && device < devices; }
@@ -87,15 +87,15 @@ class Machine {
   std::string taken_violations;
   size_t host_waits = 0;
   size_t blocked_threads = 0;
-  size_t copy_limit = kMiB;  // larger copies and fills are skipped, so that they cost no RAM
-  bool peer_access = true;
-  bool sharing = true;            // file handles and RDMA
-  bool forbidden_fabric = false;  // has fabric handles, but no IMEX channel
-  bool host_pages = true;
+  size_t copy_limit;  // larger copies and fills are skipped, so that they cost no RAM
+  bool peer_access;
+  bool sharing;           // file handles and RDMA
+  bool forbidden_fabric;  // has fabric handles, but no IMEX channel
+  bool host_pages;
   bool hold_work = false;
   bool block_mappings = false;
   // Effects take place as work is queued, and only its reads and writes stay pending.
-  bool computing = false;
+  bool computing;
 
  private:
   Status with_event(void* handle, const std::function<Status(Event&)>& action);

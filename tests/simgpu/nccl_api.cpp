@@ -4,8 +4,11 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstring>
 #include <filesystem>
 #include <memory>
+#include <string>
+#include <vector>
 
 #include "calls.h"
 #include "communicator.h"
@@ -46,9 +49,27 @@ int queue(Communicator& world, void* stream, const Exchange& exchange) {
 }
 
 int queue_reduction(Communicator& world, void* stream, int op, Exchange exchange) {
-  if (op >= kBuiltInOps || !can_reduce(exchange.type)) return kInvalidArgument;
-  exchange.reduction = static_cast<ReduceOp>(op);
+  if (!can_reduce(exchange.type)) return kInvalidArgument;
+  exchange.reduction = op < kBuiltInOps ? static_cast<ReduceOp>(op) : kSum;
+  if (op >= kBuiltInOps) exchange.factor = world.factors.at(static_cast<size_t>(op - kBuiltInOps));
   return queue(world, stream, exchange);
+}
+
+int create(Communicator** out, const std::filesystem::path& folder, int ranks, int rank,
+           int device) {
+  auto world = std::make_unique<Communicator>(folder, ranks, rank, device);
+  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
+  const auto look_up =
+      reinterpret_cast<decltype(&cuGetProcAddress)>(dlsym(driver, "cuGetProcAddress_v2"));
+  decltype(&cuMemCreate) create_memory = nullptr;
+  look_up("cuMemCreate", reinterpret_cast<void**>(&create_memory), CUDA_VERSION, 0, nullptr);
+  CUmemAllocationProp properties{};
+  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
+  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
+  if (create_memory(&world->buffer, kBufferBytes, &properties, 0) != CUDA_SUCCESS)
+    return kCudaError;
+  *out = world.release();
+  return 0;
 }
 
 }  // namespace
@@ -62,19 +83,27 @@ int ncclGetUniqueId(UniqueId* out) {
 }
 
 int ncclCommInitRankConfig(Communicator** out, int ranks, UniqueId id, int rank, void*) {
-  auto world =
-      std::make_unique<Communicator>(id.folder.data(), ranks, rank, std::max(current_context(), 0));
-  void* driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD);
-  const auto look_up =
-      reinterpret_cast<decltype(&cuGetProcAddress)>(dlsym(driver, "cuGetProcAddress_v2"));
-  decltype(&cuMemCreate) create = nullptr;
-  look_up("cuMemCreate", reinterpret_cast<void**>(&create), CUDA_VERSION, 0, nullptr);
-  CUmemAllocationProp properties{};
-  properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, world->device};
-  if (create(&world->buffer, kBufferBytes, &properties, 0) != CUDA_SUCCESS) return kCudaError;
-  *out = world.release();
-  return 0;
+  return create(out, id.folder.data(), ranks, rank, std::max(current_context(), 0));
+}
+
+int ncclCommSplit(Communicator* parent, int color, int key, Communicator** out, void*) {
+  std::array<int, 3> mine = {color, key, parent->rank};
+  const auto* first = reinterpret_cast<const char*>(mine.data());
+  const std::vector<Bytes> everyone = parent->gather({first, first + sizeof mine});
+  if (everyone.empty()) return kSystemError;
+  int ranks = 0, rank = 0;
+  for (const Bytes& bytes : everyone) {
+    std::array<int, 3> theirs = {};
+    std::memcpy(theirs.data(), bytes.data(), sizeof theirs);
+    ranks += theirs[0] == color ? 1 : 0;
+    rank += theirs[0] == color && theirs < mine ? 1 : 0;
+  }
+  const auto folder =
+      parent->folder / ("split." + std::to_string(parent->splits++) + "." + std::to_string(color));
+  *out = nullptr;
+  if (color < 0) return 0;  // NCCL_SPLIT_NOCOLOR
+  std::filesystem::create_directory(folder);
+  return create(out, folder, ranks, rank, parent->device);
 }
 
 int ncclCommAbort(Communicator* world) {
@@ -112,6 +141,14 @@ int ncclCommDeregister(Communicator*, Range* handle) {
   delete handle;
   return status == 0 ? 0 : kCudaError;
 }
+
+// A factor in device memory is read now as well, which is when the computing mode has its value.
+int ncclRedOpCreatePreMulSum(int* op, const char* factor, int type, int, Communicator* world) {
+  *op = kBuiltInOps + static_cast<int>(world->factors.size());
+  world->factors.emplace_back(factor, factor + item_size(type));
+  return 0;
+}
+int ncclRedOpDestroy() { return 0; }
 
 int ncclAllReduce(const void* from, void* to, size_t count, int type, int op, Communicator* world,
                   void* stream) {

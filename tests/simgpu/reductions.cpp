@@ -90,6 +90,12 @@ size_t item_size(int type) {
 
 bool can_reduce(int type) { return static_cast<size_t>(type) < kReducers.size(); }
 
+Bytes scale(Bytes elements, const Bytes& factor, int type) {
+  Bytes factors(elements.size());
+  for (size_t at = 0; at < factors.size(); ++at) factors[at] = factor[at % factor.size()];
+  return reduce({std::move(elements), std::move(factors)}, type, kProduct);
+}
+
 Bytes reduce(std::vector<Bytes> ranks, int type, ReduceOp op) {
   kReducers.at(static_cast<size_t>(type))(ranks, op);
   return std::move(ranks[0]);

@@ -9,7 +9,8 @@
 extern "C" {
 #endif
 
-/* Starts over with new devices. Nothing of the old ones may still be in use. */
+/* Starts over with new devices, whose other settings are the SIMGPU_ variables. Nothing of the old
+ * ones may still be in use. */
 void simgpu_reset(int devices, size_t capacity, int virtual_memory);
 
 /* As cuDriverGetVersion gives it. Below 12050 there is no cuCtxRecordEvent. */

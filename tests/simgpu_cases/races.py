@@ -100,6 +100,8 @@ def check_foreach_and_fused_optimizers_are_seen():
         weight.grad = ones(8)
         torch.optim.Adam([weight], **{kind: True}).step()
         with torch.cuda.stream(side):
+            weight.grad.sum()
+            assert violations() == ""
             weight.grad.zero_()
         reported(f"writes on {name} what aten::{operator}")
 
@@ -123,6 +125,19 @@ def check_a_kernels_temporaries_are_seen():
     del freed
     torch.cumsum(x.T, 0, out=result)  # which makes a contiguous copy
     reported(f"aten::cumsum writes on {DEFAULT} what aten::sum reads on {name}")
+
+
+def check_the_workspace_of_cublas_is_seen():
+    side, name = new_stream()
+    x = ones(8, 8)
+    torch._C._cuda_clearCublasWorkspaces()
+    torch.cuda.empty_cache()
+    freed = ones(16 << 20)
+    with torch.cuda.stream(side):
+        freed.sum()
+    del freed
+    x.mm(x)
+    reported(f"aten::mm writes on {DEFAULT} what aten::sum reads on {name}")
 
 
 def check_interleaved_views_do_not_conflict():

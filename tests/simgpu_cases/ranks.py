@@ -50,6 +50,21 @@ def check_each_rank_gets_its_part():
     same(mine, both[1])
 
 
+def check_a_sum_with_a_factor():
+    mine = of_rank(RANK).cuda()
+    dist.all_reduce(mine, dist._make_nccl_premul_sum(0.25))
+    same(mine, of_rank(0) / 4 + of_rank(1) / 4)
+
+
+def check_smaller_groups_and_objects():
+    for ranks in ([1], [0, 1]):
+        group = dist.split_group(split_ranks=[ranks])
+        if RANK in ranks:
+            dist.all_gather_object(everyone := [None] * len(ranks), "x" * RANK, group)
+            assert everyone == ["x" * rank for rank in ranks]
+        dist.barrier()
+
+
 def check_a_collective_is_pending_on_nccls_stream():
     for waits in (True, False):
         mine = of_rank(RANK).cuda()

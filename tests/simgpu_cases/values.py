@@ -38,6 +38,7 @@ def losses_and_weights(model, inputs, optimizer):
 
 def check_numbers_views_and_out_arguments():
     same_as_on_the_cpu(lambda x, i: (x * 0.1 + 1, x.half() * 0.1, i & 1, x.sum() * 0.1, i / 3))
+    same_as_on_the_cpu(lambda x, i: (2.0**x, 2**i, torch.pow(3, x, out=x.new_empty(0))))
     same_as_on_the_cpu(lambda x, i: (x.T @ x, x[:, ::2].exp_(), x, x.T.cpu(), x.sort(), x[i]))
     same_as_on_the_cpu(lambda x, i: torch.cat([x, x], out=x.new_empty(0)))
     same_as_on_the_cpu(lambda x, i: x.index_put_((i,), x[1].clone(), accumulate=True))

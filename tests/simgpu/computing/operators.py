@@ -23,6 +23,7 @@ aten = torch.ops.aten
 # They touch no bytes, or only through copies that the machine sees by itself.
 _LEFT_ALONE = {"_local_scalar_dense", "record_stream", "resize_", "set_", "is_set_to", "is_pinned"}
 _LEFT_ALONE |= {"_efficientzerotensor", "_fused_sdp_choice", "_pin_memory", "_resize_output_"}
+_LEFT_ALONE |= {"_use_cudnn_ctc_loss"}
 _ALLOCATORS = {"empty", "empty_strided"}
 # They have one kernel for all devices, which launches without going through the dispatcher.
 _LAUNCHING_COMPOSITES = ["aten::copy_"]
@@ -62,6 +63,8 @@ class _Call:
         written = operator.written
         if operator.base_name in _BATCH_NORMS and self.named.get("training", True):
             written = written | {"running_mean", "running_var"}
+        if "grad_scale" in operator.parameters and self.named.get("grad_scale") is None:
+            written = written - {"grads"}  # a fused optimizer writes them only to unscale them
         self.writes = [*_tensors([v for name, v in self.named.items() if name in written])]
         self.reads = [*_tensors([v for name, v in self.named.items() if name not in written])]
 
@@ -103,7 +106,9 @@ class _Call:
 class _Operator:
     def __init__(self, overload: OpOverload):
         self.overload = overload
-        self.cuda_kernel = torch.library.get_kernel(overload, "CUDA")
+        self.cuda_kernel = torch.library.get_kernel(overload, "CUDA").call_boxed
+        if overload in (aten.pow.Scalar, aten.pow.Scalar_out):
+            self.cuda_kernel = _allocate_powers
 
     @functools.cached_property
     def _described(self) -> bool:
@@ -126,7 +131,7 @@ class _Operator:
         assert self._described
         with torch._C.DisableTorchFunction():
             call = _Call(self, args, kwargs)
-            run = functools.partial(self.cuda_kernel.call_boxed, keys, *call.args, **kwargs)
+            run = functools.partial(self.cuda_kernel, keys, *call.args, **kwargs)
             if _thread.operator:  # a step of another operator, perhaps on its temporaries
                 made = run()
                 writes = call.writes + call.new_results(made)
@@ -217,6 +222,13 @@ class _Operator:
         machine.launch(self.name, device, [], [made])
         on_host.alias(made).copy_(value)
         return made
+
+
+def _allocate_powers(_: object, base: complex, exponent: torch.Tensor, out: Any = None) -> Any:
+    """PyTorch's kernel wraps the base in a kind of CUDA tensor that Python cannot take."""
+    if out is not None:
+        return out.resize_(exponent.shape)
+    return torch.empty_like(exponent, dtype=torch.result_type(base, exponent))
 
 
 def _compute_into(results: list[torch.Tensor], compute: Callable[[], Any]) -> None:
