@@ -3,6 +3,7 @@ include(GNUInstallDirs)
 
 # Objects of their own, so that tests can reach what the library hides.
 add_library(tessalloc_objects OBJECT
+  retry/wrappers.cpp
   src/allocator.cpp
   src/api/boundary.cpp
   src/api/host.cpp
@@ -30,9 +31,13 @@ add_library(tessalloc_objects OBJECT
   src/device/growth.cpp
   src/device/ledger.cpp
   src/device/out_of_memory.cpp
+  src/device/postponed_release.cpp
   src/device/release.cpp
   src/device/requests.cpp
   src/device/snapshot.cpp
+  src/device/spill_return.cpp
+  src/device/waits.cpp
+  src/driver/capture_watch.cpp
   src/driver/cuda_driver.cpp
   src/host/pinned_allocator.cpp
   src/host/pinned_heap.cpp
@@ -44,9 +49,12 @@ add_library(tessalloc_objects OBJECT
   src/sharing/exports.cpp
   src/sharing/imports.cpp
   src/sharing/socket.cpp
+  src/streams/progress.cpp
   src/streams/stream.cpp
   src/streams/stream_set.cpp
   src/support/host_memory.cpp
+  src/support/linkage.cpp
+  src/support/other_threads.cpp
   src/support/recorder.cpp
   src/support/units.cpp
   src/training/step_history.cpp
@@ -69,7 +77,7 @@ target_include_directories(tessalloc INTERFACE
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 
 # Its dlsym relies on a tail call, so it is optimised and free of sanitizers in every build.
-add_library(tessalloc_retry MODULE retry/retry.cpp)
+add_library(tessalloc_retry MODULE retry/retry.cpp retry/wrappers.cpp)
 target_compile_options(tessalloc_retry PRIVATE -O2 -fno-sanitize=all -fno-exceptions)
 target_link_options(tessalloc_retry PRIVATE -fno-sanitize=all LINKER:--as-needed)
 target_link_libraries(tessalloc_retry PRIVATE ${CMAKE_DL_LIBS})

@@ -10,12 +10,29 @@ from simgpu import ROOT
 
 # What is broken, in which file of allocator/src, by which replacement.
 FAULTS = [
-    ("an event wait is skipped", "streams/stream_set.cpp", "waiter_.wait_for(mark)", "(void)mark"),
+    (
+        "an event wait is skipped",
+        "device/waits.cpp",
+        "fence->progress->driver().synchronize_event(fence->event);",
+        "",
+    ),
+    (
+        "only the default stream is watched",
+        "driver/cuda_driver.cpp",
+        "cu::context_record.unchecked(context_, event)",
+        "cu::event_record.unchecked(event, nullptr)",
+    ),
+    (
+        "the device's event is recorded during another library's capture",
+        "driver/cuda_driver.cpp",
+        "if (!gate_->try_shut()) return false;",
+        "gate_->try_shut();",
+    ),
     (
         "a graph's pages are released under its last replay",
         "pools/pool_set.h",
-        "!pool.in_graph || state_.drains_done",
-        "true || state_.drains_done",
+        "pool.last_use.finished()",
+        "true",
     ),
     ("a claim is not rolled back", "backing/paged_backing.cpp", "    heap.restore(claim);\n", ""),
     (
@@ -25,10 +42,10 @@ FAULTS = [
         "return (void)place, false;",
     ),
     (
-        "a page is lent without a wait for its last user",
-        "backing/paged_backing.cpp",
-        "home_span(pages, donor).for_each_block(wait_for_block);",
-        "",
+        "a lent page's address forgets its last user",
+        "backing/survey.cpp",
+        "pool.evict(*idle.page, idle.last_use);",
+        "pool.evict(*idle.page, Mark{});",
     ),
     (
         "a pinned block is reused before its copy",

@@ -5,6 +5,8 @@
 
 namespace tessalloc {
 
+class CaptureGate;
+
 constexpr int kCurrentDevice = -1;
 
 // True if it gave memory back, so that another try may succeed.
@@ -13,4 +15,5 @@ using MakeRoom = bool (*)(int device, size_t bytes) noexcept;
 }  // namespace tessalloc
 
 extern "C" __attribute__((visibility("default"))) void tessalloc_retry_with(
-    tessalloc::MakeRoom make_room);
+    tessalloc::MakeRoom helper);
+extern "C" __attribute__((visibility("default"))) tessalloc::CaptureGate* tessalloc_capture_gate();

@@ -4,6 +4,7 @@
 
 #include "device/access.h"
 #include "device/boundaries.h"
+#include "device/waits.h"
 #include "driver/cuda_driver.h"
 #include "process.h"
 #include "support/error.h"
@@ -120,6 +121,15 @@ void Allocator::configure(Device& fresh) {
         "defragmented. Set segments:plain to silence this.");
   }
   if (settings_.spill > 0) check_spill(fresh);
+}
+
+bool Allocator::is_any_capturing() {
+  return any_device(
+      [](Device& open) { return open.driver.captures > 0 || open.driver.is_any_capture_seen(); });
+}
+
+bool Allocator::are_all_idle() {
+  return !any_device([](Device& open) { return !is_idle(open); });
 }
 
 Device& Allocator::open(int index) {

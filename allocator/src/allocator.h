@@ -72,6 +72,8 @@ class Allocator {
   Device& open(int index);
 
   void configure(Device& fresh);
+  bool is_any_capturing();
+  bool are_all_idle();
 
   std::atomic<bool> uses_driver_{false};
   bool abandoned_ = false;
@@ -88,8 +90,7 @@ class Allocator {
   std::array<std::unique_ptr<Device>, kMostDevices> in_opening_order_;
   std::array<std::atomic<Device*>, kMostDevices> by_index_ = {};
   std::atomic<size_t> open_count_{0};
-  PinnedAllocator pinned_{
-      [this] { return any_device([](Device& open) { return open.driver.captures > 0; }); }};
+  PinnedAllocator pinned_{[this] { return is_any_capturing(); }, [this] { return are_all_idle(); }};
 };
 
 }  // namespace tessalloc

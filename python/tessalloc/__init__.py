@@ -9,7 +9,7 @@ from tessalloc._core import TessallocError
 from tessalloc._frameworks import stats
 from tessalloc.host import reporter as _reporter
 from tessalloc.host.malloc import host_stats
-from tessalloc.progress import epoch_end, phase, step_end
+from tessalloc.progress import epoch_end, phase, return_spilled, step_end
 from tessalloc.shared.shared_list import SharedList
 from tessalloc.torch import install
 
@@ -20,6 +20,7 @@ __all__ = [
     "host_stats",
     "install",
     "phase",
+    "return_spilled",
     "stats",
     "step_end",
 ]

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import paddle
-from tessalloc import _spill
 from tessalloc._loaders import Loaders
 from tessalloc._passes import Passes
 
@@ -67,8 +66,6 @@ def _watch_passes() -> None:
     def start_and_note(loader: Any) -> Any:
         iterator = start(loader)
         _watch_batches(iterator.__class__)
-        if loader.use_buffer_reader and not loader.pin_memory:  # it copies ahead to the device
-            _spill.native_writers.add(iterator)
         _loaders.begin_pass(iterator, loader, _length(loader))
         return iterator
 

@@ -19,20 +19,29 @@ class _Progress:
         self.script_phases: list[str] = []
         self.detected_phase = "train"
         self.last_progress = 0.0
+        self.spilling: list[ctypes.c_void_p] = []  # as of the last step's end
 
     def end_step(self, epoch_fraction: float) -> None:
         self.last_progress = time.monotonic()
+        self.spilling = []
         for core in self.cores.values():
             spilled = ctypes.c_size_t()
             status = _core.library().tessalloc_end_step(core, epoch_fraction, ctypes.byref(spilled))
             _core.check(status)
             if spilled.value:
-                _spill.bring_back(core)
+                self.spilling.append(core)
+        self.bring_back_spilled()
+
+    def bring_back_spilled(self) -> None:
+        """It needs an idle GPU, which is likelier before a batch or an epoch than after a step."""
+        for core in self.spilling:
+            _spill.bring_back(core)
 
     def end_epoch(self) -> None:
         malloc.purge()
         for core in self.cores.values():
             _core.check(_core.library().tessalloc_end_epoch(core))
+        self.bring_back_spilled()
 
     def announce_phase(self) -> None:
         for core in self.cores.values():
@@ -53,6 +62,15 @@ def epoch_end() -> None:
     """Ends an epoch, its evaluation included. Epochs are then no longer detected."""
     _progress.script_ends_epochs = True
     _progress.end_epoch()
+
+
+def return_spilled() -> None:
+    """Waits for the GPU, and moves spilled tensors back to it as far as it has room.
+
+    Call it only where no other thread uses the GPU: a write during the move would be lost.
+    """
+    for core in _progress.cores.values():
+        _core.check(_core.library().tessalloc_return_spilled(core, 1))
 
 
 @contextlib.contextmanager
@@ -81,6 +99,7 @@ def pulse() -> dict[str, float]:
 
 def detected_batch() -> None:
     _progress.last_progress = time.monotonic()
+    _progress.bring_back_spilled()
 
 
 def detected_step(epoch_fraction: float) -> None:

@@ -58,10 +58,54 @@ TEST_F(Failures, AMappingThatRunsOutOfMemoryIsRetried) {
   drop(make(20 * kMiB));
   EXPECT_EQ(reserved(), 20 * kMiB);
 
-  simgpu_fail("cuMemSetAccess", 0, 2, CUDA_ERROR_OUT_OF_MEMORY);
+  simgpu_fail("cuMemSetAccess", 0, SIZE_MAX, CUDA_ERROR_OUT_OF_MEMORY);
   EXPECT_EQ(try_allocate(40 * kMiB), TESSALLOC_OUT_OF_MEMORY);
   EXPECT_THAT(tessalloc_last_error(), testing::HasSubstr("cuMemSetAccess failed"));
+  simgpu_stop_failing();
   drop(make(40 * kMiB));
+}
+
+TEST_F(Failures, NotReadyIsRetriedThenWaitedForAndThenAnOom) {
+  for (const tessalloc_pool pool : {tessalloc_pool{}, tessalloc_pool{1, 0}}) {
+    start();
+    tessalloc_pool_retain(allocator, 0, {1, 0}, nullptr);
+    simgpu_hold_work(1);
+    simgpu_fail("cuMemSetAccess", 0, 1, CUDA_ERROR_NOT_READY);
+    make_in(pool, 8 * kMiB, kDefaultStream);
+    EXPECT_EQ(stats().device_syncs, 0);
+
+    simgpu_fail("cuMemSetAccess", 0, pool.first ? 4 : 8, CUDA_ERROR_NOT_READY);
+    make_in(pool, 8 * kMiB, kDefaultStream);
+    EXPECT_EQ(stats().device_syncs, 1);
+
+    simgpu_fail("cuMemSetAccess", 0, SIZE_MAX, CUDA_ERROR_NOT_READY);
+    void* pointer = nullptr;
+    EXPECT_EQ(tessalloc_pool_allocate(allocator, pool, 8 * kMiB, kDefaultStream, nullptr, &pointer),
+              TESSALLOC_OUT_OF_MEMORY);
+    EXPECT_EQ(reserved(), 16 * kMiB);
+  }
+}
+
+TEST_F(Failures, ADeviceThatPromisesTooMuchGetsFewerFlagsOrPlainSegments) {
+  struct Case {
+    const char* call;
+    size_t times;
+    tessalloc_status exporting;
+    bool plain;
+  };
+  for (const Case& each : {Case{"cuMemCreate", 1, TESSALLOC_OK, false},
+                           Case{"cuMemCreate", 2, TESSALLOC_UNSUPPORTED, false},
+                           Case{"cuMemCreate", SIZE_MAX, TESSALLOC_UNSUPPORTED, true},
+                           Case{"cuMemAddressReserve", SIZE_MAX, TESSALLOC_UNSUPPORTED, true}}) {
+    start();
+    simgpu_fail(each.call, 0, each.times, CUDA_ERROR_NOT_SUPPORTED);
+    const Tensor tensor = make(8 * kMiB);
+    EXPECT_EQ(simgpu_calls("cuMemAlloc") > 0, each.plain);
+    tessalloc_ticket ticket;
+    size_t offset = 0;
+    EXPECT_EQ(tessalloc_export(allocator, tensor.pointer, &ticket, &offset), each.exporting);
+    drop(tensor);
+  }
 }
 
 TEST_F(Failures, IdlePagesStandInWhenANeighbourTakesTheLastOnes) {

@@ -48,6 +48,26 @@ inline void wait_for(tessalloc_stream waiter, tessalloc_stream other) {
   });
 }
 
+inline void finish_all(int device = 0) {
+  in_context(device, [] { cuCtxSynchronize(); });
+}
+
+// As another library would, on a stream that the allocator never hears of.
+template <class Action>
+void during_foreign_capture(tessalloc_stream stream, Action&& action) {
+  simgpu_spare_this_thread(1);
+  in_context(stream.device,
+             [&] { cuStreamBeginCapture(handle_of(stream), CU_STREAM_CAPTURE_MODE_THREAD_LOCAL); });
+  simgpu_spare_this_thread(0);
+  action();
+  simgpu_spare_this_thread(1);
+  CUgraph graph = nullptr;
+  in_context(stream.device,
+             [&] { EXPECT_EQ(cuStreamEndCapture(handle_of(stream), &graph), CUDA_SUCCESS); });
+  cuGraphDestroy(graph);
+  simgpu_spare_this_thread(0);
+}
+
 // A block that holds a pattern.
 struct Tensor {
   void* pointer = nullptr;

@@ -118,7 +118,7 @@ TEST_F(Pools, ADestroyedGraphsPendingReplayIsWaitedFor) {
   replay(capture(kPool, [&] { drop(make_in(kPool, 60 * kMiB, capturing)); }));
   release(kPool);
   drop(make(60 * kMiB));
-  EXPECT_EQ(stats().device_syncs, 1);
+  EXPECT_EQ(simgpu_calls("cuEventSynchronize"), 1U);
 }
 
 TEST_F(Pools, AFailedCaptureThatIsNeverClosedHoldsNothingUp) {
@@ -181,16 +181,17 @@ TEST_F(Pools, ACaptureOnAFullDeviceBorrowsIdlePages) {
 
 TEST_F(Pools, ARefusalLeavesTheCaptureValid) {
   start_busy(64 * kMiB);
-  const tessalloc_stream gone = new_stream(0, false);
-  drop(make(40 * kMiB, gone));
+  simgpu_set_driver_version(12040);  // so nothing says when that work ends
+  drop(make(40 * kMiB, new_stream()));
   capture(kPool, [&] {
     void* pointer = nullptr;
     EXPECT_EQ(tessalloc_pool_allocate(allocator, kPool, 40 * kMiB, capturing, nullptr, &pointer),
               TESSALLOC_OUT_OF_MEMORY);
     drop(make_in(kPool, 20 * kMiB, capturing));
-    EXPECT_EQ(try_allocate(40 * kMiB), TESSALLOC_OUT_OF_MEMORY);
+    EXPECT_EQ(try_allocate(38 * kMiB), TESSALLOC_OUT_OF_MEMORY);
     EXPECT_THAT(tessalloc_last_error(),
                 HasSubstr("Private pools (CUDA graphs, MemPool) keep 20.00 MiB"));
+    EXPECT_THAT(tessalloc_last_error(), HasSubstr("A CUDA graph is being captured"));
     EXPECT_EQ(tessalloc_empty_cache(allocator), TESSALLOC_OK);
   });
 }
@@ -224,6 +225,7 @@ TEST_F(Pools, AnOrdinaryBlockFreedInACaptureStaysWithTheGraph) {
 TEST_F(Pools, ACaptureThatNobodyAnnouncedIsServedAndLeftAlone) {
   start_busy(64 * kMiB);
   drop(make(64 * kMiB));
+  drop(make(2 * kMiB, new_stream()));  // which has to learn that the first is finished with
   CUgraph graph = capture_unannounced([&] { drop(make(16 * kMiB, capturing)); });
   churn();
   finish(replay(graph));

@@ -1,11 +1,13 @@
-// Seeded programs of allocations, frees, recorded uses, graphs, exports and flushes. The simulated
-// GPU runs their kernels late and out of order, and reports any wrong byte or unordered reuse.
+// Seeded programs of allocations, frees, readers with and without record_stream, graphs, exports
+// and flushes. The simulated GPU runs their kernels late and out of order, and reports any wrong
+// byte or unordered reuse.
 #pragma once
 
 #include <cmath>
 #include <cstring>
 #include <map>
 #include <random>
+#include <utility>
 
 #include "fixture.h"
 #include "tessalloc/pools.h"
@@ -33,14 +35,16 @@ class Program {
         allocate();
       } else if (choice < 780) {
         free_one();
-      } else if (choice < 860) {
+      } else if (choice < 810) {
         use_on_another_stream();
+      } else if (choice < 860) {
+        read_without_recording();
       } else if (choice < 920 && graphs_and_sharing_) {
         if (is_stirred()) use_a_graph_or_share();
       } else if (choice < 935) {
         if (is_stirred()) end_step();
       } else if (choice < 996) {
-        const tessalloc_stream& stream = streams_[below(streams_.size())];
+        const tessalloc_stream stream = any_reader(streams_[below(streams_.size())].device);
         simgpu_advance(stream.device, stream.handle, below(40));
       } else if (is_stirred() && is_stirred()) {
         accept(tessalloc_empty_cache(allocator_));
@@ -48,6 +52,7 @@ class Program {
     }
     while (!graphs_.empty()) destroy_graph();
     while (!live_.empty()) free_one();
+    for (const tessalloc_stream& stream : streams_) catch_up_with_readers(stream);
   }
 
   bool alone = false;
@@ -84,6 +89,7 @@ class Program {
 
   void allocate() {
     Tensor tensor{nullptr, draw_size(), streams_[below(streams_.size())], random_()};
+    catch_up_with_readers(tensor.stream);
     accept(tessalloc_allocate(allocator_, tensor.bytes, tensor.stream, &tensor.pointer));
     if (!tensor.pointer) return;
     EXPECT_EQ(tensor.address() % 512, 0U);
@@ -113,6 +119,34 @@ class Program {
     tensor.verify(reader);
   }
 
+  // One of the device's streams that allocate, or one that the allocator never hears of.
+  tessalloc_stream any_reader(int device) {
+    const tessalloc_stream known = streams_[below(streams_.size())];
+    if (known.device == device && below(4) > 0) return known;
+    const auto [entry, is_new] = strangers_.try_emplace(device);
+    tessalloc_stream& stranger = entry->second;
+    if (is_new) without_failures(device, [&] { stranger = new_stream(device); });
+    return stranger;
+  }
+
+  // PyTorch allows this if the allocating stream is behind the reader before it next allocates.
+  void read_without_recording() {
+    if (live_.empty()) return;
+    const Tensor tensor = live_[below(live_.size())];
+    const tessalloc_stream reader = any_reader(tensor.stream.device);
+    finish(tensor.stream);
+    tensor.verify(reader);
+    unrecorded_readers_[{tensor.stream.device, tensor.stream.handle}].push_back(reader);
+    if (!alone) catch_up_with_readers(tensor.stream);  // another thread may allocate at any time
+  }
+
+  void catch_up_with_readers(tessalloc_stream stream) {
+    for (const tessalloc_stream& reader :
+         std::exchange(unrecorded_readers_[{stream.device, stream.handle}], {})) {
+      without_failures(stream.device, [&] { wait_for(stream, reader); });
+    }
+  }
+
   void end_step() {
     accept(tessalloc_end_step(allocator_, 0, nullptr));
     accept(tessalloc_return_spilled(allocator_, alone));
@@ -120,7 +154,8 @@ class Program {
   }
 
   void use_a_graph_or_share() {
-    const size_t choice = below(10);
+    const size_t choice = below(11);
+    if (choice == 10) return go_on_during_a_foreign_capture();
     if (choice < 2 && graphs_.size() < 3) return capture_graph();
     if (choice < 4) {
       const size_t failures = simgpu_injected_failures();
@@ -137,6 +172,13 @@ class Program {
       cuGraphLaunch(reinterpret_cast<CUgraphExec>(graph.handle), handle_of(graph.stream));
     });
     ++replays_;
+  }
+
+  void go_on_during_a_foreign_capture() {
+    during_foreign_capture(pooled_stream(streams_[below(streams_.size())].device), [&] {
+      for (int i = 0; i < 6; ++i) below(2) ? allocate() : free_one();
+      end_step();
+    });
   }
 
   // Its temporaries are written and read back whenever it is replayed, on a stream of its own.
@@ -222,6 +264,8 @@ class Program {
   bool graphs_and_sharing_;
   std::vector<Graph> graphs_;
   std::map<std::pair<int, size_t>, tessalloc_stream> pooled_streams_;
+  std::map<int, tessalloc_stream> strangers_;
+  std::map<std::pair<int, void*>, std::vector<tessalloc_stream>> unrecorded_readers_;
   size_t pooled_ = 0;
   size_t replays_ = 0;
   std::vector<Tensor> live_;

@@ -19,6 +19,7 @@ struct Scenario {
   double failure_rate;
   bool mappings_block;
   bool graphs_and_sharing = false;
+  int driver_version = CUDA_VERSION;
 };
 
 std::ostream& operator<<(std::ostream& out, const Scenario& scenario) {
@@ -74,6 +75,7 @@ TEST_P(RandomPrograms, KeepEveryByteAndLoseNoMemory) {
   for (uint64_t seed = first_seed; seed < first_seed + 5 && !HasFailure(); ++seed) {
     SCOPED_TRACE("seed " + std::to_string(seed));
     start(kCapacity, GetParam().settings, GetParam().devices);
+    simgpu_set_driver_version(GetParam().driver_version);
     for (int device = 0; device < GetParam().devices; ++device) {
       allocator->device(device).warning_sink = [](const std::string&) {};
     }
@@ -114,6 +116,8 @@ std::vector<Scenario> scenarios() {
       {"Spill", "spill:64MiB", 1, 4, 1, 0, false},
       {"SpillAndFailures", "spill:40MiB,page_size:4MiB", 2, 2, 1, 0.005, false},
       {"SpillAndThreads", "spill:64MiB", 1, 4, 4, 0.005, true},
+      {"OldDriver", nullptr, 1, 4, 1, 0, false, true, 12040},
+      {"OldDriverAndThreads", nullptr, 2, 4, 4, 0.005, false, false, 12040},
       {"Plain", "segments:plain", 1, 4, 1, 0, false},
       {"PlainThreadsAndFailures", "segments:plain", 1, 4, 4, 0.01, false},
   };

@@ -1,5 +1,7 @@
 #include <filesystem>
 #include <fstream>
+#include <mutex>
+#include <thread>
 
 #include "api/handle.h"
 #include "fixture.h"
@@ -26,6 +28,7 @@ class Spill : public AllocatorTest {
 
   void end_step(bool exclusive = true) const {
     size_t spilled = 0;
+    finish_all();
     ASSERT_EQ(tessalloc_end_step(allocator, 0, &spilled), TESSALLOC_OK);
     EXPECT_EQ(spilled, simgpu_host_used());
     ASSERT_EQ(tessalloc_return_spilled(allocator, exclusive), TESSALLOC_OK);
@@ -95,6 +98,56 @@ TEST_F(Spill, SurvivorsStayUnlessOthersAreShutOutAndWeSaySo) {
   tessalloc_ticket ticket;
   size_t offset = 0;
   EXPECT_EQ(tessalloc_export(allocator, survivor.pointer, &ticket, &offset), TESSALLOC_UNSUPPORTED);
+  drop(survivor);
+}
+
+TEST_F(Spill, SurvivorsReturnByThemselvesOnlyWhileNothingCanTouchThem) {
+  begin();
+  const Tensor filler = make(64 * kMiB);
+  const Tensor survivor = make(8 * kMiB);
+  drop(filler);
+  const auto returns = [&](const std::vector<uint64_t>& vouched_for = {}) {
+    tessalloc_return_spilled_if_safe(allocator, 1, vouched_for.data(), vouched_for.size());
+    return !on_host(survivor);
+  };
+  // A sanitizer's runtime may have threads of its own.
+  std::vector<uint64_t> earlier;
+  for (const auto& task : std::filesystem::directory_iterator("/proc/self/task")) {
+    earlier.push_back(std::stoull(task.path().filename()));
+  }
+  EXPECT_FALSE(returns(earlier));  // the device is busy
+  finish_all();
+
+  std::timed_mutex polling;
+  std::mutex asleep;
+  polling.lock();
+  asleep.lock();
+  std::thread other([&] {
+    pthread_setname_np(pthread_self(), "cuda-EvtHandlr");
+    const std::unique_lock timed(polling, std::chrono::system_clock::now() + std::chrono::hours(1));
+    const std::lock_guard untimed(asleep);
+  });
+  for (int i = 0; i < 100; ++i) EXPECT_FALSE(returns(earlier));
+  polling.unlock();
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  while (!returns(earlier) && std::chrono::steady_clock::now() < deadline)
+    std::this_thread::yield();
+  EXPECT_FALSE(on_host(survivor));
+  asleep.unlock();
+  other.join();
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("device is full"), HasSubstr("stay spilled")));
+  drop(survivor);
+}
+
+TEST_F(Spill, SurvivorsThatAGraphMayHaveCapturedStay) {
+  begin();
+  const Tensor filler = make(64 * kMiB);
+  const Tensor survivor = make(8 * kMiB);
+  drop(filler);
+  during_foreign_capture(new_stream(), [] {});
+  end_step();
+  EXPECT_TRUE(on_host(survivor));
+  EXPECT_THAT(warnings.back(), HasSubstr("a CUDA graph may have captured them"));
   drop(survivor);
 }
 

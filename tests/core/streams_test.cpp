@@ -39,7 +39,7 @@ TEST_F(Streams, FinishedMemoryChangesStreamsForFree) {
   const size_t calls = simgpu_memory_calls();
   make(64 * kMiB, side);
   EXPECT_EQ(simgpu_memory_calls(), calls);
-  EXPECT_EQ(stats().stream_waits, 0);
+  EXPECT_EQ(simgpu_host_waits(), 0U);
 }
 
 TEST_F(Streams, AFinishedBlockChangesStreamsWholeAndThenWithoutAnEvent) {
@@ -54,10 +54,10 @@ TEST_F(Streams, AFinishedBlockChangesStreamsWholeAndThenWithoutAnEvent) {
     make(bytes, side);
     EXPECT_EQ(simgpu_calls("cuCtxGetCurrent"), calls);
 
-    drop(make(kKiB));  // which the next miss would fence, if it had to ask the streams
-    const size_t events = simgpu_calls("cuEventRecord");
+    drop(make(kKiB));  // which the next miss would fence, if it had to ask the device
+    const size_t events = simgpu_calls("cuCtxRecordEvent");
     make(bytes, third);
-    EXPECT_EQ(simgpu_calls("cuEventRecord"), events);
+    EXPECT_EQ(simgpu_calls("cuCtxRecordEvent"), events);
   }
 }
 
@@ -66,17 +66,18 @@ TEST_F(Streams, WithRoomToSpareStreamsAreNotSerialised) {
   drop(make(64 * kMiB));
   make(64 * kMiB, new_stream());
   EXPECT_EQ(reserved(), 128 * kMiB);
-  EXPECT_EQ(stats().stream_waits, 0);
+  EXPECT_EQ(simgpu_calls("cuEventSynchronize") + simgpu_calls("cuStreamWaitEvent"), 0U);
 }
 
-TEST_F(Streams, UnderPressureTheDeviceWaitsAndTheHostDoesNot) {
+TEST_F(Streams, UnderPressureTheHostWaitsAndTheBlockIsReadyForAnyStream) {
   start_busy(64 * kMiB);
   drop(make(64 * kMiB));
-  const tessalloc_stream side = new_stream();
-  drop(make(64 * kMiB, side));
-  finish(side);
-  EXPECT_EQ(stats().stream_waits, 1);
-  EXPECT_EQ(simgpu_host_waits(), 0U);
+  Tensor tensor{nullptr, 64 * kMiB, new_stream()};
+  ASSERT_EQ(tessalloc_allocate(allocator, tensor.bytes, new_stream(), &tensor.pointer),
+            TESSALLOC_OK);
+  tensor.fill();  // as a library with its own stream would, since the allocating one has no work
+  EXPECT_EQ(stats().host_waits, 1);
+  EXPECT_EQ(simgpu_host_waits(), 1U);
 }
 
 TEST_F(Streams, AnOomThatNoWaitCouldAvertDoesNotWait) {
@@ -92,7 +93,7 @@ TEST_F(Streams, BorrowedPagesWaitForTheirLastUser) {
   const tessalloc_stream side = new_stream();
   drop(make(32 * kMiB, side));
   finish(side);
-  EXPECT_EQ(stats().stream_waits, 1);
+  EXPECT_EQ(simgpu_calls("cuEventSynchronize"), 1U);
   EXPECT_EQ(stats().device_syncs, 0);
 }
 
@@ -124,12 +125,16 @@ TEST_F(Streams, ARecordedBlockRestsUntilItsReadersFinish) {
   }
 }
 
-TEST_F(Streams, ARecordedBlockServesAFullDeviceWithoutAHostWait) {
+TEST_F(Streams, ARecordedBlockServesAFullDeviceAfterAWaitForItsReaderAlone) {
   start_busy(64 * kMiB);
-  drop_while_read(make(64 * kMiB), new_stream());
-  drop(make(64 * kMiB));
-  finish(kDefaultStream);
-  EXPECT_EQ(simgpu_host_waits(), 0U);
+  const tessalloc_stream stuck = new_stream();
+  const Tensor inbox = make(2 * kMiB, stuck);
+  simgpu_set_stuck(0, stuck.handle, 1);
+  drop_while_read(make(62 * kMiB), new_stream());
+  drop(make(62 * kMiB));
+  EXPECT_EQ(simgpu_calls("cuEventSynchronize"), 1U);
+  simgpu_set_stuck(0, stuck.handle, 0);
+  drop(inbox);
 }
 
 TEST_F(Streams, AnotherDevicesStreamCanBeRecorded) {
@@ -190,10 +195,22 @@ TEST_F(Streams, HundredsOfShortLivedOnesHoardNeitherMemoryNorAddresses) {
     const tessalloc_stream brief = new_stream(0, false);
     drop({make(100 * kMiB, brief), make(512 * static_cast<size_t>(1 + i % 64), brief)});
     in_context(0, [&] { cuStreamDestroy(handle_of(brief)); });
+    simgpu_end_step();
   }
   EXPECT_LE(simgpu_peak(0), 400 * kMiB);
   EXPECT_LE(simgpu_reservations(), 3U);
-  EXPECT_LE(stats().device_syncs, 250);
+  EXPECT_EQ(stats().device_syncs, 0);
+}
+
+TEST_F(Streams, ACrowdsPendingBlocksServeNoStreamEarly) {
+  start_busy(8 * kGiB);
+  std::vector<tessalloc_stream> crowd;
+  for (int i = 0; i < 300; ++i) drop(make(10 * kMiB, crowd.emplace_back(new_stream())));
+  for (const tessalloc_stream& stream : crowd) drop(make(10 * kMiB, stream));
+  finish_all();
+  const size_t before = reserved();
+  make(2000 * kMiB);
+  EXPECT_EQ(reserved(), before);
 }
 
 TEST_F(Streams, FreeAndCachedAllocationGoOnWhileAMappingBlocks) {

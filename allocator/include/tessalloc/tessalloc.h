@@ -28,8 +28,8 @@ typedef struct tessalloc_stream {
   void*
       handle; /* a CUstream or cudaStream_t of the device's primary context; NULL is the default */
   int device;
-  /* Non-zero promises that the stream outlives the allocator. Only then can its cached memory go
-   * to another stream without synchronising the device. The default stream always does. */
+  /* Non-zero promises that the stream outlives the allocator. Only then is the driver asked about
+   * it between the calls that name it. The default stream always does. */
   int persistent;
 } tessalloc_stream;
 
@@ -62,7 +62,7 @@ typedef struct tessalloc_stats {
   int64_t driver_calls;   /* reserve, create, map, set access, allocate, and their opposites */
   int64_t remapped_bytes; /* idle pages mapped at a further address */
   int64_t unmapped_bytes;
-  int64_t stream_waits; /* one stream made to wait for another, on the device */
+  int64_t stream_waits; /* always 0: it is the host that waits, never a stream */
   int64_t host_waits;   /* calls that may block, made while work was pending */
   int64_t device_syncs;
   int64_t cache_flushes; /* times that every idle page was given back */
@@ -95,7 +95,9 @@ TESSALLOC_API void tessalloc_destroy(tessalloc_allocator* allocator);
 TESSALLOC_API tessalloc_status tessalloc_allocate(tessalloc_allocator* allocator, size_t bytes,
                                                   tessalloc_stream stream, void** out);
 
-/* Work that uses the block may still be pending, and is never waited for. NULL is ignored. */
+/* Work that uses the block may still be pending on any stream, and is never waited for. The block's
+ * own stream may reuse it at once, and any other when the device has ended all the work that it has
+ * now. NULL is ignored. */
 TESSALLOC_API tessalloc_status tessalloc_free(tessalloc_allocator* allocator, void* pointer);
 
 /* Keeps the block, once freed, from reuse until the work then queued on `stream` has finished.

@@ -10,8 +10,8 @@ extern "C" {
 #endif
 
 /* `epoch_fraction` is how much of the epoch has passed, or 0 if that is unknown. `spilled`, which
- * may be NULL, gets the bytes that still lie on the host. This and the next wait for the device
- * only when they have memory to give back. */
+ * may be NULL, gets the bytes that still lie on the host. This and the next never wait for
+ * pending work: memory that cannot go back yet does so at a later call. */
 TESSALLOC_API tessalloc_status tessalloc_end_step(tessalloc_allocator* allocator,
                                                   double epoch_fraction, size_t* spilled);
 TESSALLOC_API tessalloc_status tessalloc_end_epoch(tessalloc_allocator* allocator);
@@ -20,11 +20,20 @@ TESSALLOC_API tessalloc_status tessalloc_end_epoch(tessalloc_allocator* allocato
 TESSALLOC_API tessalloc_status tessalloc_set_phase(tessalloc_allocator* allocator,
                                                    const char* name);
 
-/* Moves spilled blocks to the device, as far as it has room, and keeps their addresses and bytes.
- * That is not atomic. So non-zero `exclusive` promises that no other thread gives any device work
- * until the call returns; without it they stay where they are, and one warning says so. */
+/* Waits for the device, and moves spilled blocks there, as far as it has room. They keep their
+ * addresses and bytes. The move is not atomic, so non-zero `exclusive` promises that no other
+ * thread gives any device work until the call returns. Without that promise, or if a graph has been
+ * captured since they spilled, they stay where they are, and one warning says so. */
 TESSALLOC_API tessalloc_status tessalloc_return_spilled(tessalloc_allocator* allocator,
                                                         int exclusive);
+
+/* The same, but it waits for nothing, and moves them only if the device is idle and the kernel
+ * shows that no other thread can run. Non-zero `vouched` promises that for the `count` threads
+ * whose kernel ids are given, as holding Python's GIL can; with zero nothing moves. */
+TESSALLOC_API tessalloc_status tessalloc_return_spilled_if_safe(tessalloc_allocator* allocator,
+                                                                int vouched,
+                                                                const uint64_t* threads,
+                                                                size_t count);
 
 /* Writes a trace of each device that is first used from now on; docs/replay.md has the format.
  * With RANK in the environment, ".rankN" goes before the path's extension. A file of the same

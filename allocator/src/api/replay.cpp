@@ -7,6 +7,7 @@
 #include "api/boundary.h"
 #include "device/boundaries.h"
 #include "device/requests.h"
+#include "device/spill_return.h"
 #include "driver/model_driver.h"
 #include "support/pickle_limits.h"
 
@@ -43,7 +44,8 @@ class Replay {
         if (end_step(device_, epoch_steps_ ? 1 - static_cast<double>(steps_left_) /
                                                      static_cast<double>(epoch_steps_)
                                            : 0) > 0) {
-          return_spilled(device_, true, [&](int) -> Driver& { return driver_; });
+          return_spilled(device_,
+                         {[] { return true; }, false, [&](int) -> Device& { return device_; }});
         }
         break;
       case TESSALLOC_EVENT_EVAL:

@@ -4,6 +4,8 @@
 
 #include "api/handle.h"
 #include "device/boundaries.h"
+#include "device/spill_return.h"
+#include "support/other_threads.h"
 
 using namespace tessalloc;
 
@@ -19,6 +21,14 @@ tessalloc_status on_each_device(tessalloc_allocator* allocator, Action&& action)
   });
 }
 
+tessalloc_status return_on_terms(tessalloc_allocator* allocator,
+                                 const std::function<bool()>& is_exclusive, bool may_wait) {
+  const auto device_of = [&](int index) -> Device& { return allocator->device(index); };
+  return on_each_device(allocator, [&](Device& device) {
+    return_spilled(device, {is_exclusive, may_wait, device_of});
+  });
+}
+
 }  // namespace
 
 tessalloc_status tessalloc_end_step(tessalloc_allocator* allocator, double epoch_fraction,
@@ -29,7 +39,8 @@ tessalloc_status tessalloc_end_step(tessalloc_allocator* allocator, double epoch
   const tessalloc_status status =
       on_each_device(allocator, [&](Device& device) { total += end_step(device, epoch_fraction); });
   if (spilled) *spilled = total;
-  return status;
+  if (status != TESSALLOC_OK) return status;
+  return unless_abandoned(allocator, [&] { allocator->pinned().end_step(); });
 }
 
 tessalloc_status tessalloc_end_epoch(tessalloc_allocator* allocator) {
@@ -50,10 +61,19 @@ tessalloc_status tessalloc_set_phase(tessalloc_allocator* allocator, const char*
 }
 
 tessalloc_status tessalloc_return_spilled(tessalloc_allocator* allocator, int exclusive) {
-  return on_each_device(allocator, [&](Device& device) {
-    return_spilled(device, exclusive != 0,
-                   [&](int peer) -> Driver& { return allocator->driver(peer); });
-  });
+  return return_on_terms(
+      allocator, [&] { return exclusive != 0; }, true);
+}
+
+tessalloc_status tessalloc_return_spilled_if_safe(tessalloc_allocator* allocator, int vouched,
+                                                  const uint64_t* threads, size_t count) {
+  return return_on_terms(
+      allocator,
+      [&] {
+        if (count > 0) required(threads, "threads");
+        return vouched != 0 && other_threads_are_stopped({threads, threads + count});
+      },
+      false);
 }
 
 tessalloc_status tessalloc_record(tessalloc_allocator* allocator, const char* path, uint64_t run) {

@@ -15,13 +15,13 @@ struct Request {
   Stream& stream;
   size_t limit;          // reserved bytes may not grow beyond this
   size_t allowance = 0;  // and up to this, growing is better than remapping
-  bool urgent = false;   // may take what other streams are still using, behind a wait on the device
+  bool urgent = false;   // is about to be refused, so that no search is too slow
   size_t keep_free = 0;  // of the device, for others
   bool may_unmap = true;
+  bool may_borrow = true;
 
-  bool can_use(const Mark& mark) const {
-    return mark.stream == &stream || mark.finished() || (urgent && mark.awaitable());
-  }
+  // See Note [Marks and fences].
+  bool can_use(const Mark& mark) const { return mark.stream == &stream || mark.finished(); }
 
   // Free blocks smaller than this are only worth a look as a last resort.
   size_t smallest_seed() const { return urgent ? 0 : std::min(size, 2 * kMiB) / 8; }
@@ -41,6 +41,7 @@ class Backing {
   // with the reason, where it returns no block.
   virtual Block* spill(const Request& request, size_t budget) = 0;
   virtual void release_idle_spill() = 0;
+  virtual size_t spilled_bytes_in_use() = 0;
   virtual void return_spilled(size_t limit) = 0;
 
   // The one call made inside the lock. See Note [Loans].
@@ -48,6 +49,10 @@ class Backing {
 
   // Gives back idle memory whose marks have finished: at least `bytes`, if there is that much.
   virtual void release_idle(size_t bytes) = 0;
+
+  // Takes that much idle memory out of the heaps, for `release_idle` to find once its marks have
+  // finished. In a heap it would merge with each later free, and so never be finished with.
+  virtual void set_aside(size_t bytes) = 0;
 
   virtual size_t largest_available(size_t limit) = 0;
   // In which it takes memory from the device.

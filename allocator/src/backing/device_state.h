@@ -22,7 +22,6 @@ struct Tallies {
   size_t driver_calls = 0;
   size_t remapped_bytes = 0;
   size_t unmapped_bytes = 0;
-  size_t stream_waits = 0;
   size_t host_waits = 0;
   size_t device_syncs = 0;
   size_t cache_flushes = 0;
@@ -35,7 +34,9 @@ struct Tallies {
 // What a device's allocator shares with its backing.
 struct DeviceState {
   DeviceState(int index, Driver& device_driver)
-      : device(index), driver(device_driver), traits(driver.traits()), journal(index) {}
+      : device(index), driver(device_driver), traits(driver.traits()), journal(index) {
+    tallies.driver_calls = traits.trial_calls;
+  }
 
   // The functions below take the lock themselves.
 
@@ -77,34 +78,35 @@ struct DeviceState {
     return reserved_bytes.current();
   }
 
+  size_t spilled() {
+    const std::lock_guard guard(lock);
+    return spilled_bytes.current();
+  }
+
   // What may still be taken from the device.
   size_t room(size_t limit, size_t keep_free) {
     return std::min(saturating_sub(limit, reserved()),
                     saturating_sub(driver.available_bytes(), keep_free));
   }
 
-  // Nothing is unmapped or freed then. A capture that nobody announced is seen on `caller` only.
+  // Nothing is unmapped or freed then.
   bool in_capture(const Stream* caller) {
     if (driver.captures > 0) return streams.any_capturing(lock, driver, caller);
-    return caller && driver.stream_capturing(caller->handle());
+    return driver.is_any_capture_seen() || (caller && driver.stream_capturing(caller->handle()));
   }
 
-  // Makes every mark so far finished, blocking the host only if some are not, or if `drain`.
-  // While a capture may be under way, it reaches only the marks that a fence can cover.
-  // True if this device was drained.
-  bool finish_all_marks(Stream* caller, bool drain = false) {
+  // Waits for all the work that the device has now. False if a capture rules that out.
+  bool drain() {
     std::unique_lock guard(lock);
-    streams.refresh(caller, true);
-    if (streams.all_finished() && !drain) return false;
+    const Mark now = streams.nobody().mark();
+    streams.refresh(nullptr, true);
+    if (now.finished()) return true;
     ++tallies.host_waits;
-    const uint64_t number = ++drains_begun;
+    ++tallies.device_syncs;
     guard.unlock();
-    const auto drained = streams.synchronize(lock, caller, driver, drain);
+    streams.wait_for({&streams.device()}, lock, nullptr);
     guard.lock();
-    if (!drained.empty()) ++tallies.device_syncs;
-    if (!drained.count(&driver)) return false;
-    drains_done = std::max(drains_done, number);
-    return true;
+    return now.finished();
   }
 
   const int device;
@@ -112,7 +114,7 @@ struct DeviceState {
   const DeviceTraits traits;
 
   SpinLock lock;
-  StreamSet streams;
+  StreamSet streams{driver};
   Journal journal;
   std::array<Heap, kHeaps> heaps = {Heap(kSmallHeap, journal), Heap(kLargeHeap, journal),
                                     Heap(kLoanHeap, journal)};
@@ -120,10 +122,6 @@ struct DeviceState {
   Gauge reserved_bytes;
   Gauge spilled_bytes;
   Tallies tallies;
-
-  // A drain is a wait for the whole device, which covers graphs and streams that we never saw.
-  uint64_t drains_begun = 0;
-  uint64_t drains_done = 0;
 
   // Guarded by the growth mutex.
   std::vector<int> accessors = {device};

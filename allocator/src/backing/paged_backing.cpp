@@ -24,8 +24,6 @@ constexpr size_t kLargestAutomaticPage = 20 * kMiB;
 constexpr size_t kAliasesPerPage = 4;
 constexpr size_t kAliasesAlwaysAllowed = 64;
 
-bool is_finished(const Mark& mark) { return mark.finished(); }
-
 }  // namespace
 
 PagedBacking::~PagedBacking() {
@@ -38,9 +36,9 @@ PagedBacking::~PagedBacking() {
   }
 }
 
-Block* PagedBacking::supply(const Request& request) {
-  pages_for(request.limit);
-  if (request.may_unmap) bound_aliases(request.stream);
+Block* PagedBacking::supply(const Request& wanted) {
+  pages_for(wanted.limit);
+  const Request request = bound_aliases(wanted);
   try {
     return find_and_back(request);
   } catch (const Error& error) {
@@ -79,6 +77,7 @@ PagedBacking::Choice PagedBacking::choose(const Request& request, const Survey& 
     return {{}, own};
   }
 
+  if (!request.may_borrow) return {};
   const HeapId borrower = request.pool == kLargePool ? kLoanHeap : own;
   if (auto window = find(borrower, Donors::kAnyIdle, affordable)) return {window, {}};
   if (fits_at_new_addresses) return {{}, borrower};
@@ -98,7 +97,7 @@ Block* PagedBacking::find_and_back(const Request& request) {
     if (Block* block = heap.take(request.size, request.stream)) return block;
     const Survey survey(
         state_, pages, [&](const Mark& mark) { return request.can_use(mark); },
-        request.smallest_seed(), &request.stream);
+        request.smallest_seed());
     const auto [window, heap_to_extend] = choose(request, survey, affordable);
     if (!window && !heap_to_extend) return nullptr;
     if (window && window->new_pages == 0) {
@@ -123,23 +122,14 @@ Block* PagedBacking::find_and_back(const Request& request) {
 Block* PagedBacking::back(const Request& request, const Window& window, const WindowPlan& plan,
                           std::unique_lock<SpinLock>& lock) {
   PagePool& pages = *pages_;
-  Prerequisites prerequisites(request.stream);
-  const auto wait_for_block = [&](const Block& block) { prerequisites.add(block.mark); };
-  window.span.for_each_block(wait_for_block);
-  for (const IdlePage& donor : plan.donors) {
-    if (donor.page->home) {
-      home_span(pages, donor).for_each_block(wait_for_block);
-    } else {
-      prerequisites.add(donor.page->last_use);
-    }
-  }
-  state_.tallies.stream_waits += prerequisites.enforce();
-
-  // From here on the stream is behind every earlier use, so its own mark stands for them all.
-  const Mark mark = request.stream.mark();
+  // What is not finished with is the stream's own, so the latest of those marks stands for all.
+  Mark mark{&request.stream, 0};
+  window.span.for_each_block(
+      [&](const Block& block) { mark.tick = std::max(mark.tick, block.mark.tick); });
+  for (const IdlePage& donor : plan.donors) mark.tick = std::max(mark.tick, donor.last_use.tick);
   Heap& heap = state_.heaps[window.span.segment().heap];
   const Claim claim = heap.claim(window.span);
-  evict(state_, pages, plan.donors, mark);
+  evict(state_, pages, plan.donors);
 
   lock.unlock();
   try {
@@ -164,7 +154,7 @@ Block* PagedBacking::spill(const Request& request, size_t budget) {
   for (;;) {
     std::unique_lock lock(state_.lock);
     repay_loans();
-    Survey survey(state_, pages, usable, 0, &request.stream, true);
+    Survey survey(state_, pages, usable, 0, true);
     const auto find = [&](size_t most_new_pages) {
       return find_window(request.size, kLoanHeap, Donors::kAnyIdle, most_new_pages,
                          request.may_unmap, survey, pages);
@@ -176,7 +166,7 @@ Block* PagedBacking::spill(const Request& request, size_t budget) {
       continue;
     }
     const size_t lacking =
-        wanted->new_pages - survey.admit_spilled(pages, usable, wanted->new_pages, &request.stream);
+        wanted->new_pages - survey.admit_spilled(pages, usable, wanted->new_pages);
     if (const auto window = find(0))
       return back(request, *window, WindowPlan(*window, survey, pages), lock);
     lock.unlock();
@@ -199,6 +189,10 @@ void PagedBacking::add_pages_for_spill(size_t count, size_t limit, size_t budget
 
 void PagedBacking::release_idle_spill() { tessalloc::release_idle_spill(state_, *pages_); }
 
+size_t PagedBacking::spilled_bytes_in_use() {
+  return tessalloc::spilled_bytes_in_use(state_, *pages_);
+}
+
 void PagedBacking::return_spilled(size_t limit) { return_spill(state_, *pages_, limit); }
 
 void PagedBacking::abandon_request() {
@@ -220,12 +214,15 @@ void PagedBacking::release_idle(size_t bytes) {
   free_unused_segments();
 }
 
+void PagedBacking::set_aside(size_t bytes) {
+  if (pages_) evict_idle(round_up(bytes, pages_->page_size()) / pages_->page_size(), is_any);
+}
+
 size_t PagedBacking::largest_available(size_t limit) {
   PagePool& pages = pages_for(limit);
   const size_t affordable = state_.room(limit, 0) / pages.page_size();
   const std::lock_guard lock(state_.lock);
-  const Survey survey(
-      state_, pages, [](const Mark&) { return true; }, kLargestSmallBlock, nullptr);
+  const Survey survey(state_, pages, is_any, kLargestSmallBlock);
   size_t largest = (survey.idle.size() + affordable) * pages.page_size();
   for (const Span& span : survey.spans[kLargeHeap]) {
     span.for_each_block([&](const Block& block) {
@@ -291,31 +288,38 @@ void PagedBacking::free_unused_segments() {
   }
 }
 
-void PagedBacking::bound_aliases(Stream& caller) {
+Request PagedBacking::bound_aliases(Request request) {
   PagePool& pages = *pages_;
   const size_t bound = kAliasesPerPage * pages.page_count() + kAliasesAlwaysAllowed;
-  if (pages.alias_count() <= bound) return;
-  // Only a stream that is stuck, or gone, lets them get this far.
-  if (pages.alias_count() > 2 * bound) state_.finish_all_marks(&caller);
+  if (pages.alias_count() <= bound) return request;
 
-  std::vector<Place> aliases = pages.aliases();
-  std::sort(aliases.begin(), aliases.end(), [&](Place a, Place b) {
-    return pages.slot(a).stale_since < pages.slot(b).stale_since;
-  });
-  // A quarter at a time, since each unmapping may stall the host.
-  aliases.resize(aliases.size() - bound * 3 / 4);
-  pages.unmap_finished(aliases, &caller);
+  if (request.may_unmap) {
+    std::vector<Place> aliases = pages.aliases();
+    std::sort(aliases.begin(), aliases.end(), [&](Place a, Place b) {
+      return pages.slot(a).stale_since < pages.slot(b).stale_since;
+    });
+    // A quarter at a time, since each unmapping may stall the host.
+    aliases.resize(aliases.size() - bound * 3 / 4);
+    pages.unmap_finished(aliases, &request.stream);
+  }
+  // Marks stay unfinished this long behind a stuck stream, or with an old driver. New pages are
+  // then better than further aliases, and in the end the page tables count as full.
+  if (pages.alias_count() > 2 * bound) request.allowance = kUnlimited;
+  request.may_borrow = pages.alias_count() <= 8 * bound;
+  return request;
+}
+
+void PagedBacking::evict_idle(size_t most, const Heap::Usable& usable) {
+  const std::lock_guard lock(state_.lock);
+  Survey survey(state_, *pages_, usable, 0);
+  std::sort(survey.idle.begin(), survey.idle.end(), sooner_released);
+  survey.idle.resize(std::min(survey.idle.size(), most));
+  evict(state_, *pages_, survey.idle);
 }
 
 void PagedBacking::release_finished_pages(size_t most, const Stream* caller) {
   PagePool& pages = *pages_;
-  {
-    const std::lock_guard lock(state_.lock);
-    Survey survey(state_, pages, is_finished, 0, nullptr);
-    std::sort(survey.idle.begin(), survey.idle.end(), sooner_released);
-    survey.idle.resize(std::min(survey.idle.size(), most));
-    evict(state_, pages, survey.idle, Mark{});
-  }
+  evict_idle(most, is_finished);
   // Pages that stay keep their aliases.
   std::vector<Place> aliases = pages.aliases();
   const auto stays = [&](Place place) { return pages.slot(place).page->home.has_value(); };

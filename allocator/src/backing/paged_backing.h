@@ -19,14 +19,16 @@ class PagedBacking final : public Backing {
   PagedBacking(const PagedBacking&) = delete;
   PagedBacking& operator=(const PagedBacking&) = delete;
 
-  Block* supply(const Request& request) override;
+  Block* supply(const Request& wanted) override;
   void abandon_request() override;
   Block* spill(const Request& request, size_t budget) override;
   void release_idle_spill() override;
+  size_t spilled_bytes_in_use() override;
   void return_spilled(size_t limit) override;
   size_t unit(size_t limit) override { return pages_for(limit).page_size(); }
   void repay_loans() override;
   void release_idle(size_t bytes) override;
+  void set_aside(size_t bytes) override;
   size_t largest_available(size_t limit) override;
   void allow_peer(int peer) override;
   std::vector<Extent> extents(const Segment& segment, Address begin, Address end) override;
@@ -50,7 +52,8 @@ class PagedBacking final : public Backing {
   void add_segment(HeapId heap, size_t request_size);
   void free_unused_segments();
 
-  void bound_aliases(Stream& caller);
+  Request bound_aliases(Request request);
+  void evict_idle(size_t most, const Heap::Usable& usable);
   void release_finished_pages(size_t most, const Stream* caller);
 
   DeviceState& state_;

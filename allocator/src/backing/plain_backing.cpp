@@ -44,7 +44,7 @@ void PlainBacking::release_idle(size_t bytes) {
 size_t PlainBacking::largest_available(size_t limit) {
   size_t largest = round_down(state_.room(limit, 0), plain_segment_sizes(1).back());
   const std::lock_guard lock(state_.lock);
-  for (const Span& span : state_.heaps[kLargeHeap].spans([](const Mark&) { return true; }, 0)) {
+  for (const Span& span : state_.heaps[kLargeHeap].spans(is_any, 0)) {
     largest = std::max(largest, span.size());
   }
   return largest;
@@ -60,9 +60,6 @@ Block* PlainBacking::reuse(const Request& request) {
   }
   if (!best) return nullptr;
   best->end = best->begin + request.size;
-  Prerequisites prerequisites(request.stream);
-  best->for_each_block([&](const Block& block) { prerequisites.add(block.mark); });
-  state_.tallies.stream_waits += prerequisites.enforce();
   return heap.fill(heap.claim(*best), request.size, request.stream.mark());
 }
 

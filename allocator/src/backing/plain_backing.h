@@ -19,9 +19,11 @@ class PlainBacking final : public Backing {
   void repay_loans() override {}      // it makes none
   Block* spill(const Request& request, size_t budget) override;
   void release_idle_spill() override {}
+  size_t spilled_bytes_in_use() override { return 0; }
   void return_spilled(size_t /*limit*/) override {}
   size_t unit(size_t /*limit*/) override { return 2 * kMiB; }
   void release_idle(size_t bytes) override;
+  void set_aside(size_t /*bytes*/) override {}  // cuMemFree needs an idle device anyway
   size_t largest_available(size_t limit) override;
   void allow_peer(int /*peer*/) override {}  // cuCtxEnablePeerAccess covers plain memory
   std::vector<Extent> extents(const Segment&, Address, Address) override { return {}; }

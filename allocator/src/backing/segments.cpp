@@ -55,7 +55,7 @@ Block* add_backed_segment(DeviceState& state, Heap& heap, const Segment& segment
 }
 
 std::vector<Span> idle_backed_segments(const Heap& heap) {
-  std::vector<Span> spans = heap.spans([](const Mark& mark) { return mark.finished(); }, 0);
+  std::vector<Span> spans = heap.spans(is_finished, 0);
   const auto unfit = [](const Span& span) {
     return span.segment().kind == Segment::kMapped || span.size() < span.segment().size;
   };

@@ -11,17 +11,15 @@
 namespace tessalloc {
 namespace {
 
-bool is_finished(const Mark& mark) { return mark.finished(); }
-
 // Up to `count` spare pages of the device: idle ones, and then new ones.
 std::vector<Page*> spare_pages(DeviceState& state, PagePool& pages, size_t count, size_t limit) {
   std::vector<Page*> found;
   {
     const std::lock_guard lock(state.lock);
-    Survey survey(state, pages, is_finished, 0, nullptr);
+    Survey survey(state, pages, is_finished, 0);
     std::sort(survey.idle.begin(), survey.idle.end(), better_donor);
     survey.idle.resize(std::min(survey.idle.size(), count));
-    evict(state, pages, survey.idle, Mark{});
+    evict(state, pages, survey.idle);
     for (const IdlePage& idle : survey.idle) found.push_back(idle.page);
   }
   while (found.size() < count && state.room(limit, 0) >= pages.page_size() &&
@@ -71,11 +69,11 @@ void release_idle_spill(DeviceState& state, PagePool& pages) {
     const std::lock_guard lock(state.lock);
     return_lent_pages(state, pages);
     // What is left lies across the free blocks of several streams.
-    Survey survey(state, pages, is_finished, 0, nullptr, true);
+    Survey survey(state, pages, is_finished, 0, true);
     const auto on_device = [](const IdlePage& idle) { return !idle.page->on_host; };
     survey.idle.erase(std::remove_if(survey.idle.begin(), survey.idle.end(), on_device),
                       survey.idle.end());
-    evict(state, pages, survey.idle, Mark{});
+    evict(state, pages, survey.idle);
   }
   std::vector<Place> aliases = pages.aliases();
   const auto stays = [&](Place place) {
@@ -85,6 +83,14 @@ void release_idle_spill(DeviceState& state, PagePool& pages) {
   aliases.erase(std::remove_if(aliases.begin(), aliases.end(), stays), aliases.end());
   pages.unmap_finished(aliases, nullptr);
   pages.release_unmapped();
+}
+
+size_t spilled_bytes_in_use(DeviceState& state, PagePool& pages) {
+  const std::lock_guard lock(state.lock);
+  const Survey marking_the_idle(state, pages, is_any, 0, true);
+  const auto in_use = [](const Page& page) { return page.on_host && page.home && !page.idle; };
+  return pages.page_size() *
+         static_cast<size_t>(std::count_if(pages.pages().begin(), pages.pages().end(), in_use));
 }
 
 void return_spill(DeviceState& state, PagePool& pages, size_t limit) {

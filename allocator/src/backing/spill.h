@@ -9,10 +9,12 @@
 
 namespace tessalloc {
 
-// These two are called outside the device's lock.
+// These are called outside the device's lock.
 
 // Releases the host-located pages that are idle and finished with.
 void release_idle_spill(DeviceState& state, PagePool& pages);
+
+size_t spilled_bytes_in_use(DeviceState& state, PagePool& pages);
 
 // No work may be pending or be submitted meanwhile, on any device that can reach these pages.
 void return_spill(DeviceState& state, PagePool& pages, size_t limit);

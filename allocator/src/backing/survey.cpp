@@ -6,13 +6,19 @@
 namespace tessalloc {
 namespace {
 
-bool must_wait(const Mark& mark, const Stream* caller) {
-  return mark.stream != caller && !mark.finished();
+// A page that two streams may still be using is neither's to reuse at once.
+Mark last_use_of(const Span& page, Stream& nobody) {
+  Mark latest;
+  page.for_each_block([&](const Block& part) {
+    if (part.mark.finished()) return;
+    const bool shared = latest.stream && latest.stream != part.mark.stream;
+    latest = {shared ? &nobody : part.mark.stream, std::max(latest.tick, part.mark.tick)};
+  });
+  return latest;
 }
 
 // Adds the whole pages in each stretch of free blocks between the span's holes.
-void add_idle_pages(const Span& span, PagePool& pool, const Stream* caller,
-                    std::vector<IdlePage>& idle) {
+void add_idle_pages(const Span& span, PagePool& pool, Stream& nobody, std::vector<IdlePage>& idle) {
   const size_t page_size = pool.page_size();
   if (span.size() < page_size) return;
   const Address base = span.segment().base;
@@ -27,10 +33,8 @@ void add_idle_pages(const Span& span, PagePool& pool, const Stream* caller,
     for (size_t index = first; index < end; ++index) {
       const Address begin = base + index * page_size;
       while (holder->end() <= begin) holder = holder->above;
-      bool pending = false;
-      Span{holder, begin, begin + page_size}.for_each_block(
-          [&](const Block& part) { pending |= must_wait(part.mark, caller); });
-      idle.push_back({slots[index].page, holder, end - first, pending});
+      const Mark last_use = last_use_of({holder, begin, begin + page_size}, nobody);
+      idle.push_back({slots[index].page, holder, end - first, last_use});
     }
   }
 }
@@ -38,29 +42,29 @@ void add_idle_pages(const Span& span, PagePool& pool, const Stream* caller,
 }  // namespace
 
 Survey::Survey(DeviceState& state, PagePool& pool, const Heap::Usable& usable, size_t smallest_seed,
-               const Stream* caller, bool for_spilling)
+               bool for_spilling)
     : spilling(for_spilling) {
   for (Page& page : pool.pages()) {
     page.idle = false;
     if (page.home || page.on_host || !usable(page.last_use)) continue;
-    idle.push_back({&page, nullptr, 0, must_wait(page.last_use, caller)});
+    idle.push_back({&page, nullptr, 0, page.last_use});
     ++spares;
   }
   for (const Heap& heap : state.heaps) {
     spans[heap.id()] = heap.spans(usable, smallest_seed);
-    for (const Span& span : spans[heap.id()]) add_idle_pages(span, pool, caller, idle);
+    for (const Span& span : spans[heap.id()])
+      add_idle_pages(span, pool, state.streams.nobody(), idle);
   }
   const auto left_alone = [&](const IdlePage& entry) { return entry.page->on_host && !spilling; };
   idle.erase(std::remove_if(idle.begin(), idle.end(), left_alone), idle.end());
   for (const IdlePage& entry : idle) entry.page->idle = true;
 }
 
-size_t Survey::admit_spilled(PagePool& pool, const Heap::Usable& usable, size_t count,
-                             const Stream* caller) {
+size_t Survey::admit_spilled(PagePool& pool, const Heap::Usable& usable, size_t count) {
   size_t admitted = 0;
   for (Page& page : pool.pages()) {
     if (admitted == count || !page.on_host || page.home || !usable(page.last_use)) continue;
-    idle.push_back({&page, nullptr, 0, must_wait(page.last_use, caller)});
+    idle.push_back({&page, nullptr, 0, page.last_use});
     page.idle = true;
     ++admitted;
   }
@@ -81,20 +85,17 @@ bool better_donor(const IdlePage& a, const IdlePage& b) {
   const auto rank = [](const IdlePage& idle) {
     const Address run = idle.first ? idle.first->address : 0;
     const size_t index = idle.first ? idle.page->home->index : 0;
-    return std::tuple(idle.pending, idle.run_pages, ~run, ~index, idle.page->handle);
+    return std::tuple(idle.run_pages, ~run, ~index, idle.page->handle);
   };
   return rank(a) < rank(b);
 }
 
-Span home_span(const PagePool& pool, const IdlePage& idle) {
-  const Address begin = pool.address(*idle.page->home);
-  return {idle.first, begin, begin + pool.page_size()};
-}
-
-void evict(DeviceState& state, PagePool& pool, const std::vector<IdlePage>& pages, Mark last_use) {
+void evict(DeviceState& state, PagePool& pool, const std::vector<IdlePage>& pages) {
   std::vector<Span> homes;
   for (const IdlePage& idle : pages) {
-    if (idle.page->home) homes.push_back(home_span(pool, idle));
+    if (!idle.page->home) continue;
+    const Address begin = pool.address(*idle.page->home);
+    homes.push_back({idle.first, begin, begin + pool.page_size()});
   }
   std::sort(homes.begin(), homes.end(),
             [](const Span& a, const Span& b) { return a.begin < b.begin; });
@@ -111,8 +112,7 @@ void evict(DeviceState& state, PagePool& pool, const std::vector<IdlePage>& page
   for (const Claim& claim : claims) state.heaps[claim.pieces[0].block->segment->heap].vacate(claim);
 
   for (const IdlePage& idle : pages) {
-    if (idle.page->home) pool.evict(*idle.page, last_use);
-    idle.page->last_use = last_use;
+    if (idle.page->home) pool.evict(*idle.page, idle.last_use);
   }
 }
 

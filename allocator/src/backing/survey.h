@@ -12,7 +12,7 @@ struct IdlePage {
   Page* page;
   Block* first;      // at or below the page's home; null for a spare page
   size_t run_pages;  // how many idle pages lie side by side with it
-  bool pending;      // taking it means waiting for another stream
+  Mark last_use;
 };
 
 // Spare pages first, then those of the shortest runs, which serve the fewest requests where they
@@ -27,11 +27,10 @@ bool sooner_released(const IdlePage& a, const IdlePage& b);
 struct Survey {
   // Also sets each page's `idle`.
   Survey(DeviceState& state, PagePool& pool, const Heap::Usable& usable, size_t smallest_seed,
-         const Stream* caller, bool for_spilling = false);
+         bool for_spilling = false);
 
   // Adds up to `count` spare host-located pages, and returns how many.
-  size_t admit_spilled(PagePool& pool, const Heap::Usable& usable, size_t count,
-                       const Stream* caller);
+  size_t admit_spilled(PagePool& pool, const Heap::Usable& usable, size_t count);
 
   bool spilling;  // otherwise host-located pages are left alone
   std::array<std::vector<Span>, kHeaps> spans;
@@ -39,11 +38,8 @@ struct Survey {
   size_t spares = 0;
 };
 
-// Takes idle pages from their homes, which become holes. Spare ones only get the new mark.
+// Takes idle pages from their homes, which become holes. Spare ones stay as they are.
 // The survey is invalid afterwards.
-void evict(DeviceState& state, PagePool& pool, const std::vector<IdlePage>& pages, Mark last_use);
-
-// Where a page that is not spare lies.
-Span home_span(const PagePool& pool, const IdlePage& idle);
+void evict(DeviceState& state, PagePool& pool, const std::vector<IdlePage>& pages);
 
 }  // namespace tessalloc

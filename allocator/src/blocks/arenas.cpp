@@ -34,15 +34,13 @@ Block* Arenas::take_at(Address address, size_t size, Stream& stream) {
 
 bool Arenas::dissolve_empty_slabs() {
   bool any = false;
-  for (const auto& classes : streams_) {
-    if (!classes) continue;
-    for (const Arena& arena : *classes) {
-      for (Slab* next = arena.front(); next;) {
-        Slab* slab = std::exchange(next, next->next);
-        if (slab->live_cells > 0) continue;
-        dissolve(slab);
-        any = true;
-      }
+  for (; keepers_; keepers_ = keepers_->next_keeper) {
+    keepers_->may_keep_empty_slab = false;
+    for (Slab* next = keepers_->front(); next;) {
+      Slab* slab = std::exchange(next, next->next);
+      if (slab->live_cells > 0) continue;
+      dissolve(slab);
+      any = true;
     }
   }
   return any;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "blocks/block.h"
@@ -12,12 +13,18 @@
 
 namespace tessalloc {
 
+// The slabs of one stream and size class that have a free cell.
+struct Arena : IntrusiveList<Slab> {
+  bool may_keep_empty_slab = false;
+  Arena* next_keeper = nullptr;
+};
+
 // A block of the small heap, cut into equal cells for one stream.
 struct Slab {
   Block* memory = nullptr;
   Block* free_cells = nullptr;
   size_t live_cells = 0;
-  IntrusiveList<Slab>* arena = nullptr;  // lists it while it has a free cell
+  Arena* arena = nullptr;
   Slab* prev = nullptr;
   Slab* next = nullptr;
 };
@@ -51,8 +58,12 @@ class Arenas {
     cell->next = slab->free_cells;
     slab->free_cells = cell;
     slab->memory->mark.tick = std::max(slab->memory->mark.tick, cell->mark.tick);
+    if (--slab->live_cells > 0) return;
+    if (slab->prev || slab->next) return dissolve(slab);
     // An arena keeps its last slab, or a lone temporary would build and dissolve one each time.
-    if (--slab->live_cells == 0 && (slab->prev || slab->next)) dissolve(slab);
+    if (!std::exchange(slab->arena->may_keep_empty_slab, true)) {
+      slab->arena->next_keeper = std::exchange(keepers_, slab->arena);
+    }
   }
 
   // A slab's free cell of just this address and size, or null. Takes linear time.
@@ -62,7 +73,6 @@ class Arenas {
   bool dissolve_empty_slabs();
 
  private:
-  using Arena = IntrusiveList<Slab>;
   using Classes = std::array<Arena, kLargestCell / kAlignment>;
 
   Arena& arena_of(const Stream& stream, size_t size) {
@@ -83,6 +93,7 @@ class Arenas {
 
   Heap& heap_;
   std::vector<std::unique_ptr<Classes>> streams_;
+  Arena* keepers_ = nullptr;
   ObjectPool<Slab> slabs_;
   ObjectPool<Block> cells_;
 };

@@ -4,105 +4,85 @@
 #include <utility>
 
 namespace tessalloc {
-namespace {
-
-bool can_wait_for(const Block& block, const Stream& waiter) {
-  // A cell goes back to its slab, which cannot change streams.
-  if (block.slab && block.mark.stream != &waiter) return false;
-  // A graph may be replayed on any stream, where a wait queued now means nothing.
-  if (!block.slab && block.segment->heap >= kHeaps) return false;
-  const auto reachable = [&](Mark mark) { return mark.stream == &waiter || mark.awaitable(); };
-  for (const StreamUse* use = block.uses; use; use = use->next) {
-    if (!reachable(use->mark)) return false;
-  }
-  return reachable(block.mark);
-}
-
-}  // namespace
 
 void DeferredFrees::record_use(Block* block, Stream& stream) {
   if (block->mark.stream == &stream) return;
   for (const StreamUse* use = block->uses; use; use = use->next) {
-    if (use->mark.stream == &stream) return;
+    if (use->stream == &stream) return;
   }
+  if (stream.index() >= queues_.size()) queues_.resize(stream.index() + 1);
   StreamUse* use = uses_.take();
-  *use = {{&stream, 0}, block->uses};
+  *use = {&stream, 0, block->uses};
   block->uses = use;
 }
 
 bool DeferredFrees::used_in_capture(const Block& block) {
   for (const StreamUse* use = block.uses; use; use = use->next) {
-    if (use->mark.stream->capturing()) return true;
+    if (use->stream->capturing()) return true;
   }
   return block.mark.stream->persistent() && block.mark.stream->capturing();
 }
 
 void DeferredFrees::mark_uses(Block* block) {
   for (StreamUse* use = block->uses; use; use = use->next) {
-    use->mark = use->mark.stream->mark();
-    use->mark.stream->fence();
+    use->tick = use->stream->uses().tick();
+    use->stream->fence_uses();
   }
-}
-
-Block* DeferredFrees::pop_finished() {
-  for (size_t i = 0; i < queues_.size();) {
-    Queue& queue = queues_[i];
-    const Mark awaited = queue.oldest->uses->mark;
-    if (!awaited.finished()) queue.stream->poll();
-    if (!awaited.finished()) {
-      ++i;
-      continue;
-    }
-    Block* block = unlink(queue, nullptr);
-    drop_first_use(block);
-    if (!block->uses) return block;
-    enqueue(block);
-  }
-  return nullptr;
-}
-
-Block* DeferredFrees::pop_for(Stream& waiter, size_t& stream_waits) {
-  for (Queue& queue : queues_) {
-    Block* before = nullptr;
-    Block* block = queue.oldest;
-    while (block && !can_wait_for(*block, waiter)) before = std::exchange(block, block->next);
-    if (!block) continue;
-
-    Prerequisites prerequisites(waiter);
-    prerequisites.add(block->mark);
-    for (const StreamUse* use = block->uses; use; use = use->next) prerequisites.add(use->mark);
-    stream_waits += prerequisites.enforce();
-
-    unlink(queue, before);
-    while (block->uses) drop_first_use(block);
-    block->mark = waiter.mark();
-    return block;
-  }
-  return nullptr;
 }
 
 void DeferredFrees::enqueue(Block* block) {
-  Stream* stream = block->uses->mark.stream;
+  Stream* stream = block->uses->stream;
+  Queue& queue = queues_[stream->index()];
+  if (!queue.oldest) waiting_.push_back(stream);
   block->next = nullptr;
-  const auto queue = std::find_if(queues_.begin(), queues_.end(),
-                                  [&](const Queue& other) { return other.stream == stream; });
-  if (queue == queues_.end()) {
-    queues_.push_back({stream, block, block});
-  } else {
-    queue->newest = queue->newest->next = block;
+  (queue.oldest ? queue.newest->next : queue.oldest) = block;
+  queue.newest = block;
+}
+
+Block* DeferredFrees::pop_finished(size_t& streams) {
+  streams = std::min(streams, waiting_.size());
+  while (streams > 0 && !waiting_.empty()) {
+    if (next_asked_ >= waiting_.size()) next_asked_ = 0;
+    Stream& stream = *waiting_[next_asked_];
+    Queue& queue = queues_[stream.index()];
+    Block* block = queue.oldest;
+    if (!block->uses->finished()) {
+      if (stream.persistent()) stream.fence_uses();  // if that failed, or a capture ruled it out
+      stream.uses().poll();
+    }
+    if (!block->uses->finished()) {
+      ++next_asked_;
+      --streams;
+      continue;
+    }
+    queue.oldest = block->next;
+    if (!queue.oldest) waiting_.erase(waiting_.begin() + static_cast<ptrdiff_t>(next_asked_));
+    uses_.give(std::exchange(block->uses, block->uses->next));
+    if (!block->uses) return block;
+    enqueue(block);
+    streams = std::min(streams + 1, waiting_.size());  // its next stream may have been asked
   }
+  return nullptr;
 }
 
-Block* DeferredFrees::unlink(Queue& queue, Block* before) {
-  Block*& link = before ? before->next : queue.oldest;
-  Block* block = std::exchange(link, link->next);
-  if (queue.newest == block) queue.newest = before;
-  if (!queue.oldest) queues_.erase(queues_.begin() + (&queue - queues_.data()));
-  return block;
+std::vector<Progress*> DeferredFrees::unfinished() const {
+  std::vector<Progress*> found;
+  for_each([&](const Block& block) {
+    for (const StreamUse* use = block.uses; use; use = use->next) {
+      if (!use->finished()) found.push_back(&use->stream->uses());
+    }
+  });
+  return found;
 }
 
-void DeferredFrees::drop_first_use(Block* block) {
-  uses_.give(std::exchange(block->uses, block->uses->next));
+std::optional<DeferredFrees::Oldest> DeferredFrees::oldest_fence() const {
+  std::optional<Oldest> oldest;
+  for (Stream* stream : waiting_) {
+    const Tick freed = queue_of(*stream).oldest->mark.tick;
+    const auto fence = stream->uses().oldest_fence();
+    if (fence && (!oldest || freed < oldest->freed)) oldest = {*fence, freed};
+  }
+  return oldest;
 }
 
 }  // namespace tessalloc

@@ -1,29 +1,32 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "blocks/block.h"
-#include "streams/stream_set.h"
 #include "support/object_pool.h"
 
 namespace tessalloc {
 
 // A stream other than the owner that uses a block. Its tick is set when the block is freed.
 struct StreamUse {
-  Mark mark;
+  Stream* stream = nullptr;
+  Tick tick = 0;
   StreamUse* next = nullptr;
+
+  bool finished() const { return stream->uses().finished(tick); }
 };
 
-// Freed blocks that other streams may still be using. Each waits in the queue of its first
+// Freed blocks that record_stream has named other streams for. Each waits in the queue of its first
 // unfinished use, so that a stuck stream delays only its own blocks.
 class DeferredFrees {
  public:
-  bool empty() const { return queues_.empty(); }
+  bool empty() const { return waiting_.empty(); }
 
   template <class Visit>
   void for_each(Visit&& visit) const {
-    for (const Queue& queue : queues_) {
-      for (const Block* block = queue.oldest; block; block = block->next) visit(*block);
+    for (const Stream* stream : waiting_) {
+      for (const Block* block = queue_of(*stream).oldest; block; block = block->next) visit(*block);
     }
   }
 
@@ -38,24 +41,31 @@ class DeferredFrees {
   // Takes a freed block whose uses have been marked.
   void enqueue(Block* block);
 
-  // A block whose uses have all finished, or null.
-  Block* pop_finished();
+  // A block whose uses have all finished, or null. It asks at most `streams` of them, in turn, and
+  // counts that down.
+  Block* pop_finished(size_t& streams);
 
-  // The oldest block of some queue that `waiter` can be ordered behind on the device, or null.
-  // It then belongs to `waiter`. Adds the waits it queues to `stream_waits`.
-  Block* pop_for(Stream& waiter, size_t& stream_waits);
+  // Of every stream that some block has yet to wait for.
+  std::vector<Progress*> unfinished() const;
+
+  struct Oldest {
+    Progress::Awaited fence;
+    Tick freed;  // on the device's clock
+  };
+  // The fence that the block which was freed first is waiting for.
+  std::optional<Oldest> oldest_fence() const;
 
  private:
   struct Queue {
-    Stream* stream = nullptr;
     Block* oldest = nullptr;
     Block* newest = nullptr;
   };
 
-  Block* unlink(Queue& queue, Block* before);
-  void drop_first_use(Block* block);
+  const Queue& queue_of(const Stream& stream) const { return queues_[stream.index()]; }
 
-  std::vector<Queue> queues_;  // only those that hold blocks, and so few
+  std::vector<Queue> queues_;     // by stream
+  std::vector<Stream*> waiting_;  // those whose queues hold blocks
+  size_t next_asked_ = 0;
   ObjectPool<StreamUse> uses_;
 };
 

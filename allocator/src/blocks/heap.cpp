@@ -51,30 +51,42 @@ void Heap::adopt_finished(Stream& stream) {
   for_each_free_block(0, [&](Block* block) {
     if (block->mark.stream != &stream && block->mark.finished()) finished.push_back(block);
   });
-  for (Block* block : finished) adopt(block, stream);
+  for (Block* block : finished) hand_over(block, {&stream, 0});
 }
 
 Block* Heap::take_finished(size_t size, Stream& stream) {
   Block* best = nullptr;
-  for (const auto& bins : bins_) {
-    Block* block = bins && !bins->empty() ? bins->find(size) : nullptr;
+  for (const size_t owner : owners_) {
+    Block* block = bins_[owner]->empty() ? nullptr : bins_[owner]->find(size);
     if (block && block->mark.finished() && (!best || block->size < best->size)) best = block;
   }
   if (!best) return nullptr;
-  adopt(best, stream);
+  hand_over(best, {&stream, 0});
   return take(size, stream);
 }
 
-void Heap::adopt(Block* finished, Stream& stream) {
-  unlist(finished);
-  finished->mark = {&stream, 0};
-  give(finished);
+void Heap::hand_over(Block* free, Mark mark) {
+  unlist(free);
+  free->mark = mark;
+  give(free);
 }
 
 void Heap::drop_empty_bins() {
-  for (auto& bins : bins_) {
-    if (bins && bins->empty()) bins.reset();
+  for (const size_t owner : owners_) {
+    if (bins_[owner]->empty()) bins_[owner].reset();
   }
+  const auto is_gone = [&](size_t owner) { return !bins_[owner]; };
+  owners_.erase(std::remove_if(owners_.begin(), owners_.end(), is_gone), owners_.end());
+}
+
+void Heap::disown_free_blocks(Stream& nobody) {
+  std::vector<Block*> owned;
+  for (const size_t owner : owners_) {
+    if (owner == nobody.index()) continue;
+    bins_[owner]->for_each_at_least(0, [&](Block* block) { owned.push_back(block); });
+  }
+  for (Block* block : owned) hand_over(block, {&nobody, block->mark.tick});
+  drop_empty_bins();
 }
 
 std::optional<Span> Heap::free_span(Address begin, Address end) const {
@@ -149,7 +161,9 @@ void Heap::report(tessalloc_action action, const Segment& segment, Address begin
 
 void Heap::add_bins(const Stream& stream) {
   bins_.resize(std::max(bins_.size(), stream.index() + 1));
-  bins_[stream.index()] = std::make_unique<FreeBins>();
+  auto bins = std::make_unique<FreeBins>();
+  owners_.insert(std::upper_bound(owners_.begin(), owners_.end(), stream.index()), stream.index());
+  bins_[stream.index()] = std::move(bins);
 }
 
 Block* Heap::split(Block* block, Address at) {

@@ -1,5 +1,5 @@
 // Note [One address space for all streams]
-// Streams share segments. A free block belongs to the stream that freed it and merges only with
+// Streams share segments. A free block belongs to the stream that allocated it and merges only with
 // that stream's, so reuse on one stream needs no fence. Handing memory to another stream is
 // bookkeeping, not remapping, and an unused stream holds no page and no address.
 #pragma once
@@ -109,9 +109,7 @@ class Heap {
 
   template <class Visit>
   void for_each_free_block(size_t smallest, Visit&& visit) const {
-    for (const auto& bins : bins_) {
-      if (bins) bins->for_each_at_least(smallest, visit);
-    }
+    for (const size_t owner : owners_) bins_[owner]->for_each_at_least(smallest, visit);
   }
 
   // The maximal spans of holes and usable free blocks. To stay quick among many splinters, it skips
@@ -126,6 +124,10 @@ class Heap {
 
   // Frees the bins of streams that have no free block.
   void drop_empty_bins();
+  // A search takes time for each stream that has bins. So where there are hundreds, their free
+  // blocks go to `nobody`, and keep their ticks.
+  bool is_crowded() const { return owners_.size() > kCrowd; }
+  void disown_free_blocks(Stream& nobody);
 
   // The span of exactly these addresses, if all of them are in free blocks. Takes linear time.
   std::optional<Span> free_span(Address begin, Address end) const;
@@ -149,6 +151,7 @@ class Heap {
 
  private:
   static constexpr size_t kBigBlock = 32 * kMiB;
+  static constexpr size_t kCrowd = 256;  // PyTorch's own pools hold 128 streams
 
   FreeBins& bins_of(const Stream& stream) {
     if (stream.index() >= bins_.size() || !bins_[stream.index()]) add_bins(stream);
@@ -203,13 +206,14 @@ class Heap {
   void list(Block* block);
   void unlist(Block* block);
   void make_hole(Block* block);
-  void adopt(Block* finished, Stream& stream);
+  void hand_over(Block* free, Mark mark);
 
   HeapId id_;
   tessalloc_pool pool_;
   Journal& journal_;
   ObjectPool<Block> blocks_;
   std::vector<std::unique_ptr<FreeBins>> bins_;  // by stream
+  std::vector<size_t> owners_;                   // the streams that have some
   IntrusiveList<Block> holes_;
   std::list<Segment> segments_;
 };

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "device/release.h"
+#include "device/postponed_release.h"
 #include "support/error.h"
 
 namespace tessalloc {
@@ -31,11 +31,6 @@ StepEnd measure_step(Device& device, double epoch_fraction) {
           saturating_sub(device.capacity + device.spill_budget, in_pools), epoch_fraction};
 }
 
-size_t spilled_bytes(Device& device) {
-  const std::lock_guard lock(device.lock);
-  return device.spilled_bytes.current();
-}
-
 }  // namespace
 
 size_t end_step(Device& device, double epoch_fraction) {
@@ -57,9 +52,9 @@ size_t end_step(Device& device, double epoch_fraction) {
   lock.unlock();
 
   if (warning) device.warn(*warning);
-  if (needed) shrink_to(device, *needed);
-  if (spilled_bytes(device) > 0) release_idle_spill(device);
-  return spilled_bytes(device);
+  if (needed) provide_for(device, *needed);
+  release_what_is_due(device);
+  return device.spilled();
 }
 
 void end_epoch(Device& device) {
@@ -71,8 +66,8 @@ void end_epoch(Device& device) {
   const auto needed =
       device.demand.end_epoch(device.ledger.take_step_peak(), device.ledger.provided_peak());
   lock.unlock();
-  if (needed) shrink_to(device, *needed);
-  if (spilled_bytes(device) > 0) release_idle_spill(device);
+  if (needed) provide_for(device, *needed);
+  release_what_is_due(device);
 }
 
 void set_phase(Device& device, const std::string& name) {
@@ -80,27 +75,6 @@ void set_phase(Device& device, const std::string& name) {
   if (device.timeline.phase == name) return;
   device.timeline.phase = name;
   device.journal.record(name == "train" ? Recorder::kTrain : Recorder::kEval);
-}
-
-void return_spilled(Device& device, bool exclusive, const std::function<Driver&(int)>& driver_of) {
-  const size_t spilled = spilled_bytes(device);
-  if (spilled == 0) return;
-  const Growing growing(device);
-  const auto may_capture = [&](int accessor) {
-    return accessor != device.device && driver_of(accessor).captures > 0;
-  };
-  if (exclusive && std::none_of(device.accessors.begin(), device.accessors.end(), may_capture) &&
-      device.finish_all_marks(nullptr, true)) {
-    for (const int peer : device.accessors) {
-      if (peer != device.device) driver_of(peer).synchronize();
-    }
-    wait_and_gather(device, nullptr);
-    return device.backing->return_spilled(device.limit);
-  }
-  if (std::exchange(device.warned_of_stranding, true)) return;
-  device.warn(format_size(spilled) +
-              " of tensors stay spilled, and slow, for as long as another thread or a graph "
-              "capture may be using them when a step ends.");
 }
 
 }  // namespace tessalloc

@@ -11,6 +11,5 @@ namespace tessalloc {
 size_t end_step(Device& device, double epoch_fraction);
 void end_epoch(Device& device);
 void set_phase(Device& device, const std::string& name);
-void return_spilled(Device& device, bool exclusive, const std::function<Driver&(int)>& driver_of);
 
 }  // namespace tessalloc

@@ -6,6 +6,7 @@
 #include <limits>
 #include <memory>
 #include <mutex>
+#include <optional>
 
 #include "backing/backing.h"
 #include "backing/device_state.h"
@@ -21,6 +22,18 @@
 #include "training/timeline.h"
 
 namespace tessalloc {
+
+// Releases that could not be made yet, each with the mark of its first attempt. See Note [Postponed
+// release]. They change inside the growth mutex.
+struct Postponed {
+  void forget_excess() {
+    excess.reset();
+    excess_rounds = 0;
+  }
+
+  std::optional<Mark> excess, spill, headroom;
+  std::atomic<int> excess_rounds{0};
+};
 
 // All the parts of one device's allocator. The files beside this one each do one job with them.
 struct Device : DeviceState {
@@ -56,6 +69,8 @@ struct Device : DeviceState {
   std::unique_ptr<Backing> backing;
   std::unique_ptr<Backing> retired_backing;  // holds the mapped memory of a stationary device
   PoolSet pools;
+  Postponed postponed;
+  uint64_t captures_before_spill = 0;
   bool warned_of_spill = false;
   bool warned_of_stranding = false;
   Imports imports{*this};

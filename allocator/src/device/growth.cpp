@@ -5,31 +5,13 @@
 
 #include "backing/segments.h"
 #include "device/out_of_memory.h"
+#include "device/postponed_release.h"
 #include "device/release.h"
+#include "device/waits.h"
 #include "support/error.h"
 
 namespace tessalloc {
 namespace {
-
-// Less than this is never worth a wait for the device.
-constexpr size_t kHarmlessHoard = 128 * kMiB;
-
-// Whether streams that may be gone, and so cannot be asked, hold more free memory than the job
-// needs in all. Inside the lock.
-bool is_hoarded(Device& device, const Request& request) {
-  const size_t harmless = std::max(request.allowance, kHarmlessHoard);
-  if (device.reserved_bytes.current() < device.ledger.active_bytes() + harmless) return false;
-  size_t hoard = 0;
-  for (const Heap& heap : device.heaps) {
-    heap.for_each_free_block(0, [&](const Block* block) {
-      const Mark mark = block->mark;
-      if (mark.stream != &request.stream && !mark.stream->persistent() && !mark.awaitable()) {
-        hoard += block->size;
-      }
-    });
-  }
-  return hoard > harmless;
-}
 
 // Inside the lock, like the next.
 size_t peak_with(const Device& device, const Request& request) {
@@ -49,17 +31,23 @@ Block* take_from_other_streams(Device& device, const Request& request) {
 
 // Learns what is free by now, and sets how far the device may grow before it remaps.
 void prepare(Device& device, Request& request) {
-  std::unique_lock lock(device.lock);
+  const std::lock_guard lock(device.lock);
   request.allowance = device.with_slack(peak_with(device, request));
   const bool scarce = is_scarce(device, request);
-  device.streams.refresh(&request.stream, false);
+  device.streams.refresh(nullptr, false);
   device.ledger.recycle_finished();
   // Blocks that stay with their streams keep last step's layout, which strands a percent or so.
   // Pooling them makes the other streams miss in turn, so it waits until memory is scarce.
   if (request.pool == kLargePool && scarce) device.heaps[kLargeHeap].adopt_finished(request.stream);
-  if (!device.streams.any_unreachable(&request.stream) || !is_hoarded(device, request)) return;
-  lock.unlock();
-  wait_and_gather(device, &request.stream);
+}
+
+void thin_out_streams(Device& device) {
+  const std::lock_guard lock(device.lock);
+  for (Heap& heap : device.heaps) {
+    if (!heap.is_crowded()) continue;
+    device.ledger.arenas.dissolve_empty_slabs();
+    heap.disown_free_blocks(device.streams.nobody());
+  }
 }
 
 bool could_ever_fit(Device& device, const Request& request) {
@@ -72,53 +60,36 @@ bool could_ever_fit(Device& device, const Request& request) {
   return device.ledger.allocated_bytes() + least <= most + device.spilled_bytes.current();
 }
 
-// Frees about as much as the request needs. False if there was nothing left to free.
-bool adopt_deferred(Device& device, const Request& request) {
-  const std::lock_guard lock(device.lock);
-  Ledger& ledger = device.ledger;
-  size_t freed = 0;
-  while (freed < request.size) {
-    Block* block = ledger.deferred.pop_for(request.stream, device.tallies.stream_waits);
-    if (!block) break;
-    freed += block->size;
-    ledger.recycle(block);
+// Makes the attempt, and again after each wait that may free something. See Note [Waits].
+template <class Attempt>
+Block* wait_until_served(Device& device, const Request& request, Attempt&& attempt) {
+  gather(device, &request.stream, true);
+  if (Block* block = attempt()) return block;
+  // cuDNN probes with oversized requests, so do not wait when that could not make this one fit.
+  if (!could_ever_fit(device, request)) return nullptr;
+  // Other threads keep adding fences, so after some it is better to wait for all.
+  constexpr int kMostFences = 128;
+  for (int fences = 0; fences < kMostFences && wait_for_oldest_fence(device); ++fences) {
+    gather(device, &request.stream, true);
+    if (Block* block = attempt()) return block;
   }
-  return ledger.arenas.dissolve_empty_slabs() || freed > 0;
+  // What has no fence: with an old driver, all that other streams have freed.
+  wait_and_gather(device, &request.stream);
+  return attempt();
 }
 
-// Each stage costs the job more than the one before, and none drops the cache.
-Block* escalate(Device& device, Request request) {
-  // What no other stream is using, and new pages.
+// What is finished with, and new pages short of the headroom.
+Block* supply_at_ease(Device& device, Request request) {
+  thin_out_streams(device);
   if (Block* block = take_from_other_streams(device, request)) return block;
   prepare(device, request);
   if (Block* block = take_from_other_streams(device, request)) return block;
   request.keep_free = device.headroom.bytes();
-  if (Block* block = device.backing->supply(request)) return block;
-
-  // What other streams have freed, behind a wait on the device, and the headroom if that is too
-  // little; then recorded blocks, likewise.
-  request.urgent = true;
-  request.keep_free = request.allowance = 0;
-  {
-    const std::lock_guard lock(device.lock);
-    device.streams.refresh(&request.stream, true);
-    device.ledger.recycle_finished();
-  }
-  do {
-    if (Block* block = device.backing->supply(request)) return block;
-  } while (adopt_deferred(device, request));
-
-  // What only the host can wait for: streams that may be gone, fences that failed, graphs that
-  // have been destroyed, and memory that has to be unmapped or freed first. cuDNN provokes OOMs on
-  // purpose, so not if it cannot help.
-  if (!could_ever_fit(device, request)) return nullptr;
-  wait_and_gather(device, &request.stream);
   return device.backing->supply(request);
 }
 
 // With no page left for it or its slab, a small block still fits into a gap of either pool.
 Block* take_any_gap(Device& device, Request request) {
-  request.urgent = true;
   if (Block* block = device.backing->supply(request)) return block;
   request.pool = kLargePool;
   return device.backing->supply(request);
@@ -128,7 +99,11 @@ Block* take_any_gap(Device& device, Request request) {
 Block* spill(Device& device, Request request) {
   if (device.spill_budget == 0 || !device.journal.may_spill()) return nullptr;
   request.pool = kLargePool;
-  request.urgent = true;
+  if (device.spilled() == 0) {
+    // One that is under way does not count as before, since it may yet use the block.
+    device.captures_before_spill = device.driver.captures_ever_seen();
+    device.captures_before_spill -= device.driver.is_any_capture_seen() ? 1 : 0;
+  }
   Block* block = nullptr;
   try {
     block = device.backing->spill(request, device.spill_budget);
@@ -148,58 +123,80 @@ Block* spill(Device& device, Request request) {
   return block;
 }
 
+// Each stage costs the job more than the one before, and none drops the cache.
 Block* supply_common(Device& device, size_t size, Stream& stream) {
   Request request{pool_for(size), size, stream, device.limit};
   request.may_unmap = !device.in_capture(nullptr);
   Request whole_slab = request;
   if (size <= Arenas::kLargestCell) whole_slab.size = Arenas::slab_size(size);
-  Block* block = escalate(device, whole_slab);
-  if (!block && request.pool == kSmallPool) block = take_any_gap(device, request);
-
-  {
+  const auto cut_to_size = [&](Block* block) {
+    if (block->size == size) return block;
     const std::lock_guard lock(device.lock);
-    if (block)
-      return block->size > size ? device.ledger.arenas.take_from_new_slab(block, size) : block;
-    block = device.pools.take_on_oom(size, stream);
-  }
-  return block ? block : spill(device, request);
+    return device.ledger.arenas.take_from_new_slab(block, size);
+  };
+  if (Block* block = supply_at_ease(device, whole_slab)) return cut_to_size(block);
+
+  request.urgent = whole_slab.urgent = true;
+  const auto attempt = [&] {
+    Block* block = device.backing->supply(whole_slab);
+    if (!block && request.pool == kSmallPool) block = take_any_gap(device, request);
+    if (block) return cut_to_size(block);
+    const std::lock_guard lock(device.lock);
+    block = size <= Arenas::kLargestCell ? device.ledger.arenas.take(size, stream) : nullptr;
+    return block ? block : device.pools.take_on_oom(size, stream);
+  };
+  Block* served = wait_until_served(device, request, [&] {
+    Block* block = attempt();
+    if (block || !device.pools.any_abandoned_memory() || device.in_capture(nullptr)) return block;
+    device.pools.release_abandoned();
+    return attempt();
+  });
+  return served ? served : spill(device, request);
 }
 
 // See Note [Private pools].
 Block* borrow(Device& device, PrivatePool& pool, size_t size, Stream& stream) {
   if (!pool.can_borrow()) return nullptr;
   std::unique_lock lock(device.lock);
-  Request request{kLargePool, plain_segment_sizes(size).back(),
-                  device.streams.detached(device.driver), device.limit};
+  Request request{kLargePool, plain_segment_sizes(size).back(), device.streams.detached(),
+                  device.limit};
   lock.unlock();
   request.may_unmap = false;
   Block* loan = device.backing->supply(request);
-  if (!loan) {
-    wait_and_gather(device, &stream);
-    loan = device.backing->supply(request);
-  }
   return loan ? pool.add_borrowed(loan, size, stream) : nullptr;
 }
 
 Block* supply_private(Device& device, PrivatePool& pool, size_t size, Stream& stream) {
   const auto take = [&] {
     const std::lock_guard lock(device.lock);
-    device.streams.refresh(&stream, false);
     device.ledger.recycle_finished();
     return pool.take(size, stream);
   };
   const size_t headroom = device.headroom.bytes();
   if (Block* block = take()) return block;
   if (Block* block = pool.grow(size, stream, device.limit, headroom)) return block;
-  if (!could_ever_fit(device, {pool_for(size), size, stream, device.limit})) return nullptr;
+  const Request request{pool_for(size), size, stream, device.limit};
+  if (!could_ever_fit(device, request)) return nullptr;
 
-  if (device.in_capture(&stream)) {
-    if (Block* block = borrow(device, pool, size, stream)) return block;
-  } else {
-    make_room(device, plain_segment_sizes(size).back() + headroom, &stream);
+  return wait_until_served(device, request, [&] {
+    if (Block* block = take()) return block;
+    if (!device.in_capture(&stream)) {
+      make_room(device, plain_segment_sizes(size).back() + headroom, &stream);
+    } else if (Block* block = borrow(device, pool, size, stream)) {
+      return block;
+    }
+    return pool.grow(size, stream, device.limit, 0);
+  });
+}
+
+template <class Supply>
+Block* supply_past_a_shortage(Device& device, size_t size, Supply&& supply) {
+  try {
+    return supply(size);
+  } catch (const DriverShortage&) {
+    if (!device.drain()) throw;
   }
-  if (Block* block = take()) return block;
-  return pool.grow(size, stream, device.limit, 0);
+  return supply(size);
 }
 
 // Runs `supply` inside the growth mutex, and hands its block out or says why there is none.
@@ -212,7 +209,7 @@ Address serve(Device& device, size_t bytes, Supply&& supply) {
     const size_t before = device.reserved();
     Block* block = nullptr;
     try {
-      block = supply(round_up(bytes, kAlignment));
+      block = supply_past_a_shortage(device, round_up(bytes, kAlignment), supply);
     } catch (const Error& error) {
       if (error.status() != TESSALLOC_OUT_OF_MEMORY) {
         device.backing->abandon_request();

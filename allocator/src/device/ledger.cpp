@@ -20,7 +20,6 @@ tessalloc_stats Ledger::stats() const {
   out.driver_calls = static_cast<int64_t>(tallies.driver_calls);
   out.remapped_bytes = static_cast<int64_t>(tallies.remapped_bytes);
   out.unmapped_bytes = static_cast<int64_t>(tallies.unmapped_bytes);
-  out.stream_waits = static_cast<int64_t>(tallies.stream_waits);
   out.host_waits = static_cast<int64_t>(tallies.host_waits);
   out.device_syncs = static_cast<int64_t>(tallies.device_syncs);
   out.cache_flushes = static_cast<int64_t>(tallies.cache_flushes);

@@ -76,8 +76,9 @@ class Ledger {
     segment.owner->give(block);
   }
 
-  void recycle_finished() {
-    while (Block* block = deferred.pop_finished()) recycle(block);
+  // Asks at most `streams` of those that blocks are waiting for. The next call asks the next ones.
+  void recycle_finished(size_t streams = 32) {
+    while (Block* block = deferred.pop_finished(streams)) recycle(block);
   }
 
   // The peak of common bytes that the cache may grow for. The user's resets do not steer the

@@ -59,6 +59,10 @@ void throw_out_of_memory(Device& device, size_t bytes, const std::string& cause)
   }
   text << format_size(refusal.others)
        << " is held by the CUDA context, other libraries or other processes.";
+  if (device.driver.is_any_capture_seen() && reserved > allocated + refusal.bytes) {
+    text
+        << " A CUDA graph is being captured, so some cached memory cannot be reused until it ends.";
+  }
   if (!cause.empty()) text << ' ' << cause << '.';
   throw Error(TESSALLOC_OUT_OF_MEMORY, text.str() + explanation.text);
 }

@@ -4,7 +4,8 @@
 
 #include "device/growth.h"
 #include "device/out_of_memory.h"
-#include "device/release.h"
+#include "device/postponed_release.h"
+#include "device/waits.h"
 #include "support/error.h"
 
 namespace tessalloc {
@@ -56,7 +57,7 @@ Block* claim_at(Heap& heap, Address address, size_t size, Stream& caller) {
 }
 
 Block* take_at(Device& device, tessalloc_pool pool, Address address, size_t size, Stream& stream) {
-  device.ledger.recycle_finished();
+  device.ledger.recycle_finished(SIZE_MAX);
   const auto take_from = [&](auto& heaps) {
     Block* block = nullptr;
     for (Heap& heap : heaps) block = block ? block : claim_at(heap, address, size, stream);
@@ -118,7 +119,7 @@ Address allocate_at(Device& device, tessalloc_pool pool, Address address, size_t
     Block* block = take_at(device, pool, address, size, owner);
     if (!block) {  // other streams may still be using it
       lock.unlock();
-      device.finish_all_marks(&owner);
+      wait_for_all_marks(device, &owner);
       lock.lock();
       block = take_at(device, pool, address, size, owner);
     }

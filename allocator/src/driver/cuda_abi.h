@@ -19,6 +19,8 @@ constexpr Result kNotPermitted = 800;
 constexpr Result kNotSupported = 801;
 constexpr Result kImplicitCapture = 906;
 
+constexpr int kFirstVersionWithContextEvents = 12050;
+
 constexpr int kIntegratedAttribute = 18;
 constexpr int kVirtualMemoryAttribute = 102;
 constexpr int kFileHandleAttribute = 103;

@@ -5,8 +5,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <string>
+#include <thread>
+#include <utility>
 
+#include "driver/capture_watch.h"
 #include "driver/cuda_abi.h"
 #include "support/error.h"
 #include "support/host_memory.h"
@@ -68,6 +72,7 @@ namespace cu {
 using Properties = const cuda::AllocationProperties*;
 Entry<unsigned> init("cuInit");
 Entry<Result, const char**> error_name("cuGetErrorName");
+Entry<int*> version("cuDriverGetVersion");
 Entry<int*> device_count("cuDeviceGetCount");
 Entry<int*, int> device_get("cuDeviceGet");
 Entry<int*, int, int> attribute("cuDeviceGetAttribute");
@@ -76,6 +81,8 @@ Entry<int> context_release("cuDevicePrimaryCtxRelease_v2");
 Entry<Context*> context_current("cuCtxGetCurrent");
 Entry<Context> context_push("cuCtxPushCurrent_v2");
 Entry<Context*> context_pop("cuCtxPopCurrent_v2");
+Entry<int*> context_device("cuCtxGetDevice");
+Entry<Context, EventHandle> context_record("cuCtxRecordEvent");
 Entry<> context_synchronize("cuCtxSynchronize");
 Entry<size_t*, size_t*> memory_info("cuMemGetInfo_v2");
 Entry<size_t*, Properties, int> granularity("cuMemGetAllocationGranularity");
@@ -99,7 +106,6 @@ Entry<EventHandle> event_destroy("cuEventDestroy_v2");
 Entry<EventHandle, StreamHandle> event_record("cuEventRecord");
 Entry<EventHandle> event_query("cuEventQuery");
 Entry<EventHandle> event_synchronize("cuEventSynchronize");
-Entry<StreamHandle, EventHandle, unsigned> stream_wait("cuStreamWaitEvent");
 Entry<StreamHandle> stream_query("cuStreamQuery");
 Entry<StreamHandle, int*> stream_capturing("cuStreamIsCapturing");
 Entry<int*> exchange_capture_mode("cuThreadExchangeStreamCaptureMode");
@@ -108,9 +114,23 @@ Entry<int*> exchange_capture_mode("cuThreadExchangeStreamCaptureMode");
 void fail(const char* call, Result result) {
   const char* name = nullptr;
   cu::error_name.unchecked(result, &name);
-  throw Error(result == cuda::kOutOfMemory ? TESSALLOC_OUT_OF_MEMORY : TESSALLOC_DRIVER_ERROR,
-              std::string(call) + " failed with " + (name ? name : "an unknown error") + " (" +
-                  std::to_string(result) + ")");
+  const std::string message = std::string(call) + " failed with " +
+                              (name ? name : "an unknown error") + " (" + std::to_string(result) +
+                              ")";
+  // Under WSL2, NOT_READY from cuMemSetAccess means that Windows could not make a page resident.
+  if (result == cuda::kOutOfMemory || result == cuda::kNotReady) throw DriverShortage(message);
+  throw Error(TESSALLOC_DRIVER_ERROR, message);
+}
+
+bool is_unsupported(Result result) {
+  return result == cuda::kNotSupported || result == cuda::kNotPermitted ||
+         result == cuda::kInvalidValue;
+}
+
+bool has_context_events() {
+  int version = 0;
+  cu::version(&version);
+  return version >= cuda::kFirstVersionWithContextEvents && cu::context_record.exists();
 }
 
 // By default, a capture anywhere in the process forbids this thread to allocate memory or query an
@@ -161,6 +181,8 @@ class CudaDriver final : public Driver {
     // Under WSL, older drivers advertise RDMA and then refuse access to such pages.
     page_properties_.rdma_capable = has(cuda::kRdmaAttribute) && access("/dev/dxg", F_OK) != 0;
     integrated_ = has(cuda::kIntegratedAttribute);
+    has_context_events_ = has_context_events();
+    gate_ = capture_gate();
     cu::context_retain(&context_, device_);
   }
   ~CudaDriver() override {
@@ -174,12 +196,8 @@ class CudaDriver final : public Driver {
     DeviceTraits traits;
     size_t available = 0;
     cu::memory_info(&available, &traits.total_bytes);
-    if (has(cuda::kVirtualMemoryAttribute)) {
-      cuda::AllocationProperties properties = page_properties_;
-      properties.handle_types &= ~cuda::kFabricHandle;  // which may turn out to be forbidden
-      cu::granularity(&traits.granularity, &properties, cuda::kMinimumGranularity);
-      traits.exportable = properties.handle_types != 0;
-    }
+    if (has(cuda::kVirtualMemoryAttribute)) traits.granularity = try_a_page(traits.trial_calls);
+    traits.exportable = traits.granularity != 0 && page_properties_.handle_types != 0;
     return traits;
   }
 
@@ -209,29 +227,23 @@ class CudaDriver final : public Driver {
   std::optional<PageHandle> create_page(size_t bytes) override {
     const InContext scope(context_);
     PageHandle page = 0;
-    Result result = cu::create.unchecked(&page, bytes, &page_properties_, 0);
-    // Fabric handles, for NVLink between machines, also need an IMEX channel. Only trying tells.
-    if ((result == cuda::kNotPermitted || result == cuda::kNotSupported) &&
-        (page_properties_.handle_types & cuda::kFabricHandle)) {
-      page_properties_.handle_types &= ~cuda::kFabricHandle;
-      result = cu::create.unchecked(&page, bytes, &page_properties_, 0);
-    }
-    if (!cu::create.accept(result, cuda::kOutOfMemory)) return {};
+    if (!cu::create.accept(create_with_fewer_flags(page, bytes), cuda::kOutOfMemory)) return {};
     return page;
   }
   std::optional<PageHandle> create_host_page(size_t bytes) override {
     if (integrated_) throw Error(TESSALLOC_UNSUPPORTED, "this GPU's memory is the host's already");
-    if (bytes > host_memory_to_spare()) return {};
     const InContext scope(context_);
     int node = 0;  // stays so on an old driver, and is -1 on a machine without NUMA
     cu::attribute.unchecked(&node, cuda::kHostNodeAttribute, device_);
+    if (bytes > host_memory_to_spare(std::max(node, 0))) return {};
     cuda::AllocationProperties properties;
     properties.location = {cuda::kHostNodeLocation, std::max(node, 0)};
     PageHandle page = 0;
     const Result result = cu::create.unchecked(&page, bytes, &properties, 0);
-    if (result == cuda::kInvalidValue || result == cuda::kNotSupported) {
+    if (is_unsupported(result)) {
       throw Error(TESSALLOC_UNSUPPORTED,
-                  "this driver has no host-located pages, which need CUDA 12.2 or later");
+                  "the driver refuses host-located pages. They need CUDA 12.2 or later, and in "
+                  "Docker the option --cap-add SYS_NICE");
     }
     if (!cu::create.accept(result, cuda::kOutOfMemory)) return {};
     return page;
@@ -255,7 +267,13 @@ class CudaDriver final : public Driver {
   void grant_access(Address at, size_t bytes, const std::vector<int>& devices) override {
     std::vector<cuda::Access> grants(devices.size());
     for (size_t i = 0; i < devices.size(); ++i) grants[i].location.id = devices[i];
-    in_context(cu::set_access, at, bytes, grants.data(), grants.size());
+    const InContext scope(context_);
+    // NOT_READY often passes by itself. If it lasts, the request waits for the device and repeats.
+    for (int tries = 1; tries < kTriesWhenNotReady; ++tries) {
+      if (cu::set_access.unless(cuda::kNotReady, at, bytes, grants.data(), grants.size())) return;
+      std::this_thread::sleep_for(std::chrono::milliseconds(tries));
+    }
+    cu::set_access(at, bytes, grants.data(), grants.size());
   }
   void unmap(Address at, size_t bytes) override { in_context(cu::unmap, at, bytes); }
 
@@ -285,16 +303,22 @@ class CudaDriver final : public Driver {
   }
   void destroy_event(EventHandle event) override { in_context(cu::event_destroy, event); }
   void record_event(EventHandle event, StreamHandle stream) override {
-    in_context(cu::event_record, event, stream);
+    const InContext scope(stream ? context_ : context_of_null_stream());
+    cu::event_record(event, stream);
+  }
+  bool record_device_event(EventHandle event) override {
+    if (!has_context_events_ || !gate_) return false;
+    const InContext scope(context_);
+    if (!gate_->try_shut()) return false;
+    const Result result = cu::context_record.unchecked(context_, event);
+    gate_->open();
+    return cu::context_record.accept(result, cuda::kNotSupported);
   }
   bool event_finished(EventHandle event) override {
     const InContext scope(context_);
     return cu::event_query.unless(cuda::kNotReady, event);
   }
   void synchronize_event(EventHandle event) override { in_context(cu::event_synchronize, event); }
-  void wait_event(StreamHandle stream, EventHandle event) override {
-    in_context(cu::stream_wait, stream, event, 0U);
-  }
   bool stream_idle(StreamHandle stream) override {
     const InContext scope(context_);
     return cu::stream_query.unless(cuda::kNotReady, stream);
@@ -305,6 +329,8 @@ class CudaDriver final : public Driver {
     return !cu::stream_capturing.unless(cuda::kImplicitCapture, stream, &status) ||
            status != cuda::kNotCapturing;
   }
+  bool is_any_capture_seen() const override { return gate_ && gate_->is_any_inside(); }
+  uint64_t captures_ever_seen() const override { return gate_ ? gate_->entries() : 0; }
   void synchronize() override { in_context(cu::context_synchronize); }
   void copy(Address to, Address from, size_t bytes) override {
     // Stand-ins for the driver that were made for PyTorch have only the runtime's copy.
@@ -313,14 +339,71 @@ class CudaDriver final : public Driver {
     } else {
       in_context(cu::runtime_copy, to, from, bytes, cuda::kDeviceToDevice);
     }
-    // The caller keeps no record of the copy, so a passing failure must not leave it pending.
-    for (int tries = 0; tries < 8; ++tries) {
-      if (succeeds([&] { synchronize(); })) return;
-    }
-    synchronize();
+    insist([&] { synchronize(); });
   }
 
  private:
+  static constexpr int kTriesWhenNotReady = 4;
+
+  // The attributes promise more than some virtual GPUs deliver. Returns the granularity, or 0 if
+  // mapping does not work after all. It maps nothing, since unmapping may wait for the device.
+  size_t try_a_page(size_t& calls) {
+    cuda::AllocationProperties properties = page_properties_;
+    properties.handle_types &= ~cuda::kFabricHandle;  // which may turn out to be forbidden
+    size_t granularity = 0;
+    Result result = cu::granularity.unchecked(&granularity, &properties, cuda::kMinimumGranularity);
+    if (is_unsupported(result)) return 0;
+    cu::granularity.accept(result, cuda::kSuccess);
+
+    DevicePointer base = 0;
+    result = cu::reserve.unchecked(&base, granularity, 0, 0, 0);
+    if (is_unsupported(result) || !cu::reserve.accept(result, cuda::kOutOfMemory)) return 0;
+    insist([&] { cu::address_free(base, granularity); });
+    calls += 2;
+
+    PageHandle page = 0;
+    result = create_with_fewer_flags(page, granularity);
+    if (is_unsupported(result)) return 0;
+    if (!cu::create.accept(result, cuda::kOutOfMemory)) return granularity;
+    insist([&] { cu::release(page); });
+    calls += 2;
+    return granularity;
+  }
+
+  // Fabric handles, for NVLink between machines, also need an IMEX channel, and a virtual GPU may
+  // forbid RDMA or export. Only trying tells.
+  Result create_with_fewer_flags(PageHandle& page, size_t bytes) {
+    cuda::AllocationProperties& wanted = page_properties_;
+    for (;;) {
+      const Result result = cu::create.unchecked(&page, bytes, &wanted, 0);
+      if (!is_unsupported(result)) return result;
+      if (wanted.handle_types & cuda::kFabricHandle) {
+        wanted.handle_types &= ~cuda::kFabricHandle;
+      } else if (!std::exchange(wanted.rdma_capable, 0) && !std::exchange(wanted.handle_types, 0)) {
+        return result;
+      }
+    }
+  }
+
+  // Under a green context, the null stream is that context's, as it is for PyTorch's own events.
+  Context context_of_null_stream() const {
+    Context current = nullptr;
+    cu::context_current(&current);
+    if (!current || current == context_) return context_;
+    int device = -1;
+    cu::context_device(&device);
+    return device == device_ ? current : context_;
+  }
+
+  // For a call that nothing keeps a record of, so a passing failure must not leave it undone.
+  template <class Action>
+  static void insist(Action&& action) {
+    for (int tries = 0; tries < 8; ++tries) {
+      if (succeeds(action)) return;
+    }
+    action();
+  }
+
   template <class Call, class... Arguments>
   void in_context(Call& call, Arguments... arguments) const {
     const InContext scope(context_);
@@ -342,6 +425,8 @@ class CudaDriver final : public Driver {
   int device_ = 0;
   Context context_ = nullptr;
   bool integrated_ = false;
+  bool has_context_events_ = false;
+  CaptureGate* gate_ = nullptr;
   cuda::AllocationProperties page_properties_;
 };
 

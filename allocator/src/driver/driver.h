@@ -28,6 +28,7 @@ struct DeviceTraits {
   size_t total_bytes = 0;
   size_t granularity = 0;  // of virtual memory; 0 where the device has none
   bool exportable = false;
+  size_t trial_calls = 0;  // that it took to find this out
 };
 
 // All that the policy asks of one device. A call that fails throws Error and changes nothing,
@@ -66,11 +67,16 @@ class Driver {
   virtual EventHandle create_event() = 0;
   virtual void destroy_event(EventHandle event) = 0;
   virtual void record_event(EventHandle event, StreamHandle stream) = 0;
+  // For all the work that the device has now, on any stream and in any green context. False where
+  // the driver is older than CUDA 12.5, or that might invalidate a capture.
+  virtual bool record_device_event(EventHandle event) = 0;
   virtual bool event_finished(EventHandle event) = 0;
   virtual void synchronize_event(EventHandle event) = 0;
-  virtual void wait_event(StreamHandle stream, EventHandle event) = 0;
   virtual bool stream_idle(StreamHandle stream) = 0;
   virtual bool stream_capturing(StreamHandle stream) = 0;
+  // These two see the captures of every library, on every device. See Note [Capture gate].
+  virtual bool is_any_capture_seen() const = 0;
+  virtual uint64_t captures_ever_seen() const = 0;
   virtual void synchronize() = 0;
   // Copies, and then synchronises.
   virtual void copy(Address to, Address from, size_t bytes) = 0;

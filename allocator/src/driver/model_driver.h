@@ -57,13 +57,18 @@ class ModelDriver final : public Driver {
   EventHandle create_event() override { return &events_.emplace_back(); }
   void destroy_event(EventHandle) override {}
   void record_event(EventHandle event, StreamHandle) override { *captured(event) = submitted_; }
+  bool record_device_event(EventHandle event) override {
+    record_event(event, nullptr);
+    return true;
+  }
   bool event_finished(EventHandle event) override { return reached(*captured(event)); }
   void synchronize_event(EventHandle event) override {
     finished_ = std::max(finished_, *captured(event));
   }
-  void wait_event(StreamHandle, EventHandle) override {}
   bool stream_idle(StreamHandle) override { return reached(submitted_); }
   bool stream_capturing(StreamHandle) override { return false; }
+  bool is_any_capture_seen() const override { return false; }
+  uint64_t captures_ever_seen() const override { return 0; }
   void synchronize() override { finished_ = submitted_; }
   void copy(Address, Address, size_t) override { synchronize(); }
 

@@ -17,6 +17,12 @@ constexpr size_t kLargeUnit = 4 * kKiB;
 
 Pool pool_of(size_t size) { return size < kSmallestLarge ? kSmallPool : kLargePool; }
 
+size_t next_power_of_two(size_t size) {
+  size_t power = 1;
+  while (power < size) power *= 2;
+  return power;
+}
+
 // Runs a slow call of the driver without the lock that `free` needs.
 template <class Call>
 void unlocked(std::unique_lock<std::mutex>& lock, tessalloc_call_times& times, Call&& call) {
@@ -128,8 +134,17 @@ void PinnedAllocator::collect_finished() {
   }
 }
 
-void PinnedAllocator::collect_unrecorded(Lock& lock) {
-  while (!unrecorded_.empty() && !capturing_()) {
+bool PinnedAllocator::may_block(Lock& lock, IfBusy if_busy) {
+  if (capturing_()) return false;
+  if (if_busy == IfBusy::kWait) return true;
+  bool idle = false;
+  tessalloc_call_times ignored = {};
+  unlocked(lock, ignored, [&] { idle = idle_(); });
+  return idle;
+}
+
+void PinnedAllocator::collect_unrecorded(Lock& lock, IfBusy if_busy) {
+  while (!unrecorded_.empty() && may_block(lock, if_busy)) {
     const auto oldest = unrecorded_.front();
     tessalloc_call_times ignored = {};
     if (!succeeds([&] { unlocked(lock, ignored, [&] { oldest.first->synchronize(); }); })) return;
@@ -159,18 +174,22 @@ bool PinnedAllocator::pin(Lock& lock, Pool pool, size_t size) {
   return true;
 }
 
-void PinnedAllocator::unpin_idle(Lock& lock, Pool pool, size_t down_to) {
-  while (held_[pool] > down_to && !capturing_()) {
+bool PinnedAllocator::unpin_idle(Lock& lock, Pool pool, IfBusy if_busy, size_t down_to) {
+  while (held_[pool] > down_to) {
     const auto idle = heap_.remove_idle(pool);
-    if (!idle) return;
-    if (!succeeds([&] { unlocked(lock, unpinning_, [&] { driver_->free_pinned(idle->base); }); })) {
+    if (!idle) break;
+    const auto unpin = [&] {
+      unlocked(lock, unpinning_, [&] { driver_->free_pinned(idle->base); });
+    };
+    if (!may_block(lock, if_busy) || !succeeds(unpin)) {
       heap_.add(*idle);
-      return;
+      return false;
     }
     held_[pool] -= idle->size;
     held_bytes_.remove(pool, idle->size);
     segments_.remove(pool, 1);
   }
+  return true;
 }
 
 // Segments that are idle at a miss are too small. They make way for one that holds what they did,
@@ -180,14 +199,16 @@ void PinnedAllocator::grow(Lock& lock, size_t size) {
   size_t generous = kSmallSegment;
   if (pool == kLargePool) {
     grew_in_epoch_ = true;
-    unpin_idle(lock, pool);
+    const bool made_way = unpin_idle(lock, pool, IfBusy::kPostpone);
     generous = saturating_sub(demand_[pool].wanted(size), held_[pool]);
+    // While they stay, sizes that keep growing must not add a segment each.
+    if (!made_way) generous = std::max(generous, next_power_of_two(size));
   }
   generous = round_down(generous, kLargeUnit);
   if (generous > size && generous <= host_memory_to_spare() && pin(lock, pool, generous)) return;
   if (pin(lock, pool, size)) return;
-  collect_unrecorded(lock);
-  for (const Pool each : {kSmallPool, kLargePool}) unpin_idle(lock, each);
+  collect_unrecorded(lock, IfBusy::kWait);
+  for (const Pool each : {kSmallPool, kLargePool}) unpin_idle(lock, each, IfBusy::kWait);
   if (pin(lock, pool, size)) return;
   throw Error(TESSALLOC_OUT_OF_MEMORY,
               "out of pinned host memory: the driver refused " + format_size(size) + ", with " +
@@ -200,26 +221,40 @@ void PinnedAllocator::empty_cache() {
   const std::lock_guard resizing(resizing_);
   Lock lock(mutex_);
   collect_finished();
-  collect_unrecorded(lock);
+  collect_unrecorded(lock, IfBusy::kWait);
   for (const Pool pool : {kSmallPool, kLargePool}) {
-    unpin_idle(lock, pool);
+    unpin_idle(lock, pool, IfBusy::kWait);
     demand_[pool].forget();
   }
   grew_in_epoch_ = false;
 }
 
+void PinnedAllocator::end_step() {
+  if (!trim_is_postponed_) return;
+  const std::unique_lock resizing(resizing_, std::try_to_lock);
+  Lock lock(mutex_);
+  if (resizing) trim(lock);
+}
+
 void PinnedAllocator::end_epoch() {
   const std::lock_guard resizing(resizing_);
   Lock lock(mutex_);
-  collect_finished();
-  collect_unrecorded(lock);
-  unpin_idle(lock, kSmallPool, round_up(2 * demand_[kSmallPool].peak(), kSmallSegment));
-  if (!capturing_()) succeeds([&] { resize_large_pool(lock); });
+  trim(lock);
   for (PinnedDemand& demand : demand_) demand.end_epoch();
 }
 
-// Little is live between epochs, so this is when the pool can become one segment.
-void PinnedAllocator::resize_large_pool(Lock& lock) {
+void PinnedAllocator::trim(Lock& lock) {
+  collect_finished();
+  collect_unrecorded(lock, IfBusy::kPostpone);
+  const size_t small = round_up(2 * demand_[kSmallPool].peak(), kSmallSegment);
+  bool done = unpin_idle(lock, kSmallPool, IfBusy::kPostpone, small);
+  succeeds([&] { done = !capturing_() && resize_large_pool(lock) && done; });
+  trim_is_postponed_ = !done;
+}
+
+// Little is live between epochs, so this is when the pool can become one segment. False if that has
+// to be put off.
+bool PinnedAllocator::resize_large_pool(Lock& lock) {
   const PinnedDemand& demand = demand_[kLargePool];
   const size_t wanted = demand.wanted();
   const size_t& held = held_[kLargePool];
@@ -227,13 +262,17 @@ void PinnedAllocator::resize_large_pool(Lock& lock) {
   const bool has_too_much = held > wanted + wanted / 7;
   const bool has_too_little = held + demand.headroom() / 3 < wanted;
   const bool grew = std::exchange(grew_in_epoch_, false);
-  if (!has_too_much && !(demand.headroom() && (grew || has_too_little))) return;
-  unpin_idle(lock, kLargePool);
+  if (!has_too_much && !(demand.headroom() && (grew || has_too_little))) return true;
+  if (!unpin_idle(lock, kLargePool, IfBusy::kPostpone)) {
+    grew_in_epoch_ = grew;
+    return false;
+  }
   const size_t draining = heap_.avoid_segments_over(wanted + wanted / 7);
   const size_t missing = round_down(saturating_sub(wanted, held - draining), kLargeUnit);
   if (demand.headroom() && missing >= kSmallestLarge && missing <= host_memory_to_spare()) {
     pin(lock, kLargePool, missing);
   }
+  return true;
 }
 
 tessalloc_pinned_stats PinnedAllocator::stats() {

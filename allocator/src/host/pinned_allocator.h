@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <deque>
 #include <functional>
 #include <map>
@@ -18,7 +19,9 @@ namespace tessalloc {
 class PinnedAllocator {
  public:
   // `capturing` says whether any device may have a capture under way, which unpinning would end.
-  explicit PinnedAllocator(std::function<bool()> capturing) : capturing_(std::move(capturing)) {}
+  // cuMemFreeHost waits for the devices, so memory is only trimmed while they are `idle`.
+  PinnedAllocator(std::function<bool()> capturing, std::function<bool()> idle)
+      : capturing_(std::move(capturing)), idle_(std::move(idle)) {}
   ~PinnedAllocator();
   PinnedAllocator(const PinnedAllocator&) = delete;
   PinnedAllocator& operator=(const PinnedAllocator&) = delete;
@@ -30,6 +33,7 @@ class PinnedAllocator {
   bool free(Address block);
 
   void empty_cache();
+  void end_step();
   void end_epoch();
 
   tessalloc_pinned_stats stats();
@@ -50,19 +54,26 @@ class PinnedAllocator {
     Address block;
   };
   using Lock = std::unique_lock<std::mutex>;
+  // The job waits only where it would be refused, or has asked to. See Note [Waits].
+  enum class IfBusy { kPostpone, kWait };
 
   // All of these need `mutex_`. Those that take the lock let go of it while they call the driver.
   std::optional<Address> take(size_t size);
   void wait_for(Stream stream, Address block);
   void collect_finished();
-  void collect_unrecorded(Lock& lock);
+  bool may_block(Lock& lock, IfBusy if_busy);
+  void collect_unrecorded(Lock& lock, IfBusy if_busy);
   void count_down(Address block);
   bool pin(Lock& lock, Pool pool, size_t size);
-  void unpin_idle(Lock& lock, Pool pool, size_t down_to = 0);
+  // False if some had to stay for now.
+  bool unpin_idle(Lock& lock, Pool pool, IfBusy if_busy, size_t down_to = 0);
   void grow(Lock& lock, size_t size);
-  void resize_large_pool(Lock& lock);
+  void trim(Lock& lock);
+  bool resize_large_pool(Lock& lock);
 
   std::function<bool()> capturing_;
+  std::function<bool()> idle_;
+  std::atomic<bool> trim_is_postponed_{false};
   std::mutex resizing_;  // held while pinning or unpinning, which is slow; taken before `mutex_`
   std::mutex mutex_;
   Driver* driver_ = nullptr;

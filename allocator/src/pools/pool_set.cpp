@@ -52,14 +52,14 @@ PrivatePool& PoolSet::stray() {
 void PoolSet::release(tessalloc_pool id) {
   PrivatePool& pool = in_use(id);
   if (--pool.users > 0) return;
-  pool.drains_at_last_use = state_.drains_begun;
+  pool.last_use = state_.streams.nobody().mark();
   state_.driver.captures -= static_cast<int>(std::exchange(pool.openings, 0));
 }
 
 void PoolSet::open(tessalloc_pool id, const Stream& stream) {
   ++in_use(id).openings;
+  state_.streams.refresh(&stream, true);  // no fence can be recorded during the capture
   state_.driver.announce_capture(stream.persistent());
-  state_.streams.refresh(nullptr, false);  // a stream cannot be fenced once it is capturing
 }
 
 void PoolSet::close(tessalloc_pool id) {
@@ -67,7 +67,6 @@ void PoolSet::close(tessalloc_pool id) {
   if (pool.openings == 0) reject(id, "is not open");
   --pool.openings;
   --state_.driver.captures;
-  state_.streams.refresh(nullptr, false);
 }
 
 Block* PoolSet::take_on_oom(size_t size, Stream& stream) {
@@ -87,20 +86,6 @@ void PoolSet::hold(Block* block) {
     pool.in_graph = true;
     held.keepers.push_back(pool.id());
   }
-}
-
-size_t PoolSet::bytes_awaiting_drain() {
-  const std::lock_guard lock(state_.lock);
-  const auto awaits = [&](const PrivatePool* pool) {
-    return pool && pool->users == 0 && !is_drained(*pool);
-  };
-  size_t total = 0;
-  for (auto& [key, pool] : pools_) total += awaits(&pool) ? pool.reserved().current() : 0;
-  for (const auto& [block, keepers] : held_) {
-    const auto awaited = [&](tessalloc_pool id) { return awaits(find(id)); };
-    if (std::any_of(keepers.begin(), keepers.end(), awaited)) total += block->size;
-  }
-  return total;
 }
 
 bool PoolSet::any_abandoned_memory() {

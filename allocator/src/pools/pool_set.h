@@ -41,8 +41,6 @@ class PoolSet {
   // These run outside it.
   PrivatePool& retain(tessalloc_pool id, const tessalloc_source* source);
   PrivatePool& stray();
-  // What pools without a user will let go of once the device has been drained, at most.
-  size_t bytes_awaiting_drain();
   bool any_abandoned_memory();
   // Gives back what the pools without a user can.
   void release_abandoned();
@@ -56,7 +54,7 @@ class PoolSet {
   };
 
   bool is_drained(const PrivatePool& pool) const {
-    return pool.users == 0 && (!pool.in_graph || state_.drains_done > pool.drains_at_last_use);
+    return pool.users == 0 && (!pool.in_graph || pool.last_use.finished());
   }
 
   DeviceState& state_;

@@ -1,9 +1,9 @@
 // Note [Private pools]
 // A graph holds addresses, and uses them whenever it is replayed, on any stream. So a pool's memory
 // is never lent or unmapped while the pool has a user, a free block serves only the stream that
-// freed it, and nothing of a graph's goes back until the whole device has been waited for since the
-// last user left. A pool takes its memory from the device. Only during a capture, when idle pages
-// cannot be given back to make room, does it borrow blocks of the device's own heaps.
+// freed it, and nothing of a graph's goes back until the device has ended all the work that it had
+// when the last user left. A pool takes its memory from the device. Only during a capture, when
+// idle pages cannot be given back to make room, does it borrow blocks of the device's own heaps.
 #pragma once
 
 #include <array>
@@ -44,7 +44,7 @@ class PrivatePool {
   int64_t users = 0;
   int64_t openings = 0;
   bool in_graph = false;  // whether a capture has ever used it
-  uint64_t drains_at_last_use = 0;
+  Mark last_use;          // taken when its last user left
 
  private:
   bool is_plain() const;

@@ -90,7 +90,7 @@ void Imports::unmap_closed() {
   const auto is_closed = [](const Import& import) { return import.users == 0; };
   if (std::none_of(imports_.begin(), imports_.end(), is_closed)) return;
   // Any stream may have used it, and no record says which.
-  if (!state_.finish_all_marks(nullptr, true)) return;
+  if (!state_.drain()) return;
   imports_.remove_if(
       [&](Import& import) { return is_closed(import) && succeeds([&] { undo(import); }); });
 }

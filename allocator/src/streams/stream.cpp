@@ -1,6 +1,5 @@
 #include "streams/stream.h"
 
-#include <algorithm>
 #include <atomic>
 
 #include "support/error.h"
@@ -16,60 +15,21 @@ void* stream_identity(StreamHandle handle) {
   return reinterpret_cast<void*>(identity);
 }
 
-Stream::~Stream() {
-  for (EventHandle event : events_) succeeds([&] { driver_.destroy_event(event); });
-}
-
-void Stream::fence() {
-  if (fenced_ >= clock_ || stream_identity(handle_) != identity_) return;
-  Fence* fence = fences_.take();
-  bool recorded = false;
-  succeeds([&] {
+void Stream::fence_uses() {
+  if (stream_identity(handle_) != identity_) return;
+  uses_.fence([&](EventHandle event) {
     // An event recorded during capture would join the graph and could not be queried.
-    if (driver_.stream_capturing(handle_)) return;
-    if (!fence->event) fence->event = events_.emplace_back(driver_.create_event());
-    driver_.record_event(fence->event, handle_);
+    if (driver().stream_capturing(handle_)) return false;
+    driver().record_event(event, handle_);
     // Another thread may have begun one just now.
-    recorded = driver_.captures == 0 || !driver_.stream_capturing(handle_);
+    return driver().captures == 0 || !driver().stream_capturing(handle_);
   });
-  if (!recorded) {
-    fences_.give(fence);
-    return;
-  }
-  fence->tick = fenced_ = clock_;
-  fence->next = nullptr;
-  (oldest_ ? newest_->next : oldest_) = fence;
-  newest_ = fence;
-  ++open_fences_;
-}
-
-void Stream::poll() {
-  succeeds([&] {
-    while (oldest_ && driver_.event_finished(oldest_->event)) set_finished(oldest_->tick);
-  });
-}
-
-void Stream::set_finished(Tick tick) {
-  finished_ = std::max(finished_, tick);
-  fenced_ = std::max(fenced_, tick);
-  while (oldest_ && oldest_->tick <= finished_) {
-    Fence* closed = oldest_;
-    oldest_ = closed->next;
-    fences_.give(closed);
-    --open_fences_;
-  }
 }
 
 bool Stream::capturing() const {
   bool capturing = true;
-  succeeds([&] { capturing = driver_.stream_capturing(handle_); });
+  succeeds([&] { capturing = driver().stream_capturing(handle_); });
   return capturing;
-}
-
-void Stream::wait_for(Mark mark) {
-  const Fence* fence = mark.stream->oldest_;
-  while (fence->tick < mark.tick) fence = fence->next;
-  driver_.wait_event(handle_, fence->event);
 }
 
 }  // namespace tessalloc

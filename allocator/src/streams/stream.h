@@ -1,19 +1,19 @@
 // Note [Marks and fences]
+// PyTorch reuses a block only on the stream that allocated it, and correct programs lean on that:
+// they read a block on any other stream, free it without record_stream, and order the allocating
+// stream behind the reader before it next allocates. So only that stream may reuse a freed block at
+// once. Other streams get it, and it is unmapped, when all the device's work at the free has ended.
+//
 // An event for every free would cost more than the free. A free only takes a mark: the next tick of
-// its stream's clock. When someone needs to know whether the work before a mark has finished, a
-// fence (an event) is recorded, and it stands for every mark taken so far.
+// the device's clock. When someone needs to know whether the work before a mark has ended, a fence
+// is recorded with cuCtxRecordEvent, and it stands for every mark taken so far.
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
-#include <vector>
 
-#include "driver/driver.h"
-#include "support/object_pool.h"
+#include "streams/progress.h"
 
 namespace tessalloc {
-
-using Tick = uint64_t;
 
 class Stream;
 
@@ -21,26 +21,27 @@ class Stream;
 // different stream in each thread.
 void* stream_identity(StreamHandle handle);
 
-// A point in a stream's queue. The default one has no work before it.
+// A moment on the device, and the one stream that need not wait for it. The default mark has no
+// work before it.
 struct Mark {
   Stream* stream = nullptr;
   Tick tick = 0;
 
+  // Whether all work that the device had at that moment is known to have ended.
   bool finished() const;
-  // Whether another stream can be made to wait for it.
-  bool awaitable() const;
 };
 
-// What is known of one stream's progress. A driver failure only ever makes that knowledge late.
+// A stream as one device's allocator knows it. The stream itself may be another device's.
 class Stream {
  public:
-  Stream(Driver& driver, StreamHandle handle, size_t index)
-      : driver_(driver), handle_(handle), identity_(stream_identity(handle)), index_(index) {}
-  ~Stream();
-  Stream(const Stream&) = delete;
-  Stream& operator=(const Stream&) = delete;
+  Stream(Driver& driver, StreamHandle handle, size_t index, Progress& device)
+      : device_(device),
+        handle_(handle),
+        identity_(stream_identity(handle)),
+        index_(index),
+        uses_(driver) {}
 
-  Driver& driver() const { return driver_; }
+  Driver& driver() const { return uses_.driver(); }
   StreamHandle handle() const { return handle_; }
   size_t index() const { return index_; }
 
@@ -49,50 +50,31 @@ class Stream {
   bool persistent() const { return persistent_; }
   void set_persistent() { persistent_ = identity_ == handle_; }
 
-  Mark mark() { return {this, ++clock_}; }
-  Mark latest_mark() { return {this, clock_}; }
-  size_t open_fences() const { return open_fences_; }
+  Mark mark() { return {this, device_.tick()}; }
 
-  // Covers all marks so far, unless the stream is capturing or the driver fails.
-  void fence();
-  void poll();
-  void set_finished(Tick tick);
-
-  // Stands for the newest fenced mark. Null if that has finished.
-  EventHandle newest_fence() const { return oldest_ ? newest_->event : nullptr; }
-  Mark newest_fenced_mark() { return {this, fenced_}; }
+  // The stream's own progress, for the blocks that record_stream has named it for.
+  Progress& uses() { return uses_; }
+  // Covers all its uses so far, unless the stream is capturing or the driver fails.
+  void fence_uses();
 
   // Asks the driver, so the stream must exist. A failure counts as capturing.
   bool capturing() const;
 
-  // Holds this stream's later work back, on the device, until an awaitable mark has finished.
-  void wait_for(Mark mark);
-
  private:
   friend struct Mark;
 
-  struct Fence {
-    EventHandle event = nullptr;  // stays with a recycled fence
-    Tick tick = 0;
-    Fence* next = nullptr;
-  };
-
-  Driver& driver_;
+  Progress& device_;
   StreamHandle handle_;
   void* identity_;
   size_t index_;
   bool persistent_ = false;
-  Tick clock_ = 0;
-  Tick fenced_ = 0;
-  Tick finished_ = 0;
-  Fence* oldest_ = nullptr;
-  Fence* newest_ = nullptr;
-  size_t open_fences_ = 0;
-  ObjectPool<Fence> fences_;
-  std::vector<EventHandle> events_;
+  Progress uses_;
 };
 
-inline bool Mark::finished() const { return !stream || tick <= stream->finished_; }
-inline bool Mark::awaitable() const { return !stream || tick <= stream->fenced_; }
+inline bool Mark::finished() const { return !stream || stream->device_.finished(tick); }
+
+// To choose free memory by.
+inline bool is_finished(const Mark& mark) { return mark.finished(); }
+inline bool is_any(const Mark& /*mark*/) { return true; }
 
 }  // namespace tessalloc

@@ -1,7 +1,6 @@
 #include "streams/stream_set.h"
 
 #include <algorithm>
-#include <limits>
 
 #include "support/error.h"
 
@@ -9,124 +8,99 @@ namespace tessalloc {
 namespace {
 
 constexpr size_t kUnhurriedFences = 64;
+constexpr size_t kStreamsUsuallyAsked = 64;
+
+bool is_capturing_on(const Driver& device, const std::vector<const Stream*>& streams) {
+  return std::any_of(streams.begin(), streams.end(), [&](const Stream* stream) {
+    return &stream->driver() == &device && stream->driver().stream_capturing(stream->handle());
+  });
+}
 
 }  // namespace
-
-void Prerequisites::add(Mark mark) {
-  if (mark.stream == &waiter_ || mark.finished()) return;
-  for (Mark& known : latest_) {
-    if (known.stream != mark.stream) continue;
-    known.tick = std::max(known.tick, mark.tick);
-    return;
-  }
-  latest_.push_back(mark);
-}
-
-size_t Prerequisites::enforce() {
-  for (const Mark& mark : latest_) waiter_.wait_for(mark);
-  return latest_.size();
-}
 
 void StreamSet::look_up(Driver& driver, StreamHandle handle) {
   void* key = stream_identity(handle);
   Stream*& stream = by_key_[{&driver, key}];
   if (!stream) {
-    stream = streams_.emplace_back(std::make_unique<Stream>(driver, handle, streams_.size())).get();
+    stream = &add(driver, handle);
     if (!handle) stream->set_persistent();
   }
   recent_ = stream;
   recent_key_ = key;
 }
 
-Stream& StreamSet::detached(Driver& driver) {
-  if (!detached_) {
-    detached_ =
-        streams_.emplace_back(std::make_unique<Stream>(driver, nullptr, streams_.size())).get();
-    detached_->set_finished(std::numeric_limits<Tick>::max());
+Stream& StreamSet::add(Driver& driver, StreamHandle handle) {
+  return *streams_.emplace_back(std::make_unique<Stream>(driver, handle, streams_.size(), device_));
+}
+
+void StreamSet::refresh(const Stream* caller, bool urgent) {
+  if (device_.open_fences() >= kUnhurriedFences) device_.poll();
+  if (urgent || device_.open_fences() < kUnhurriedFences) {
+    device_.fence([&](EventHandle event) {
+      return !may_be_capturing(caller) && device_.driver().record_device_event(event);
+    });
   }
-  return *detached_;
+  device_.poll();
 }
 
-void StreamSet::refresh(Stream* caller, bool urgent) {
-  for (const auto& stream : streams_) {
-    const bool exists = stream->persistent() || stream.get() == caller;
-    if (exists && (urgent || stream->open_fences() < kUnhurriedFences)) stream->fence();
-    stream->poll();
-  }
+// The driver's wrapper knows of captures by itself. This is for one that passed it by.
+bool StreamSet::may_be_capturing(const Stream* caller) const {
+  Driver& home = device_.driver();
+  if (home.captures == 0) return caller && home.stream_capturing(caller->handle());
+  return home.capture_may_hide() || is_capturing_on(home, existing(caller, SIZE_MAX));
 }
 
-bool StreamSet::all_finished() const {
-  return std::all_of(streams_.begin(), streams_.end(),
-                     [](const auto& stream) { return stream->latest_mark().finished(); });
-}
-
-bool StreamSet::any_unreachable(const Stream* caller) const {
-  return std::any_of(streams_.begin(), streams_.end(), [&](const auto& stream) {
-    return stream.get() != caller && !stream->persistent() && !stream->latest_mark().awaitable();
-  });
-}
-
-std::vector<const Stream*> StreamSet::existing(SpinLock& state, const Stream* caller) const {
+std::vector<const Stream*> StreamSet::existing(const Stream* caller, size_t most) const {
   std::vector<const Stream*> found;
-  const std::lock_guard lock(state);
-  for (const auto& stream : streams_) {
-    if (stream->persistent() || stream.get() == caller) found.push_back(stream.get());
+  if (caller) found.push_back(caller);
+  for (size_t i = 0; i < std::min(most, streams_.size()); ++i) {
+    if (streams_[i]->persistent() && streams_[i].get() != caller)
+      found.push_back(streams_[i].get());
   }
   return found;
 }
 
 bool StreamSet::any_busy(SpinLock& state, const Stream* caller) const {
-  const auto streams = existing(state, caller);
+  std::unique_lock lock(state);
+  const auto streams = existing(caller, kStreamsUsuallyAsked);
+  lock.unlock();
   return std::any_of(streams.begin(), streams.end(), [](const Stream* stream) {
     // Querying a capturing stream would invalidate its capture, and any stream may join one.
-    if (stream->driver().capture_may_hide()) return true;
+    Driver& driver = stream->driver();
+    if (driver.capture_may_hide() || driver.is_any_capture_seen()) return true;
     bool busy = false;
-    succeeds(
-        [&] { busy = stream->capturing() || !stream->driver().stream_idle(stream->handle()); });
+    succeeds([&] { busy = stream->capturing() || !driver.stream_idle(stream->handle()); });
     return busy;
   });
 }
 
 bool StreamSet::any_capturing(SpinLock& state, const Driver& device, const Stream* caller) const {
-  const auto streams = existing(state, caller);
-  return std::any_of(streams.begin(), streams.end(), [&](const Stream* stream) {
-    return &stream->driver() == &device && stream->driver().stream_capturing(stream->handle());
-  });
+  if (device.is_any_capture_seen()) return true;
+  std::unique_lock lock(state);
+  const auto streams = existing(caller, device.captures > 0 ? SIZE_MAX : kStreamsUsuallyAsked);
+  lock.unlock();
+  return is_capturing_on(device, streams);
 }
 
-std::set<Driver*> StreamSet::synchronize(SpinLock& state, const Stream* caller, Driver& home,
-                                         bool drain) {
-  struct Pending {
-    Mark latest, fenced;
-    EventHandle fence;
-  };
-  std::vector<Pending> pending;
-  std::set<Driver*> devices;
-  if (drain) devices.insert(&home);
-  {
-    const std::lock_guard lock(state);
-    for (const auto& stream : streams_) {
-      if (stream->latest_mark().finished()) continue;
-      pending.push_back(
-          {stream->latest_mark(), stream->newest_fenced_mark(), stream->newest_fence()});
-      devices.insert(&stream->driver());
-    }
-  }
-  std::set<Driver*> drained;
-  for (Driver* device : devices) {
+void StreamSet::wait_for(const std::vector<Progress*>& all, SpinLock& state, const Stream* caller) {
+  for (Progress* progress : all) {
+    std::unique_lock lock(state);
+    if (progress->all_finished()) continue;
+    const Tick latest = progress->latest();
+    const auto fence = progress->newest_fence();
+    lock.unlock();
+
+    Driver& driver = progress->driver();
     // Another device's capturing streams are not among ours.
-    const bool unsure = device == &home ? home.capture_may_hide() : device->captures > 0;
-    if (unsure || any_capturing(state, *device, caller)) continue;
-    device->synchronize();
-    drained.insert(device);
+    const bool unsure =
+        &driver == &device_.driver() ? driver.capture_may_hide() : driver.captures > 0;
+    const bool whole =
+        !(fence && fence->tick == latest) && !unsure && !any_capturing(state, driver, caller);
+    if (!whole && !fence) continue;
+    whole ? driver.synchronize() : driver.synchronize_event(fence->event);
+    lock.lock();
+    progress->set_finished(whole ? latest : fence->tick);
   }
-  for (auto& [latest, fenced, fence] : pending) {
-    const bool whole = drained.count(&latest.stream->driver()) != 0;
-    if (!whole && fence) latest.stream->driver().synchronize_event(fence);
-    const std::lock_guard lock(state);
-    latest.stream->set_finished(whole ? latest.tick : fenced.tick);
-  }
-  return drained;
 }
 
 }  // namespace tessalloc

@@ -3,7 +3,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <utility>
 #include <vector>
 
@@ -13,24 +12,12 @@
 
 namespace tessalloc {
 
-// The marks that a stream has to wait for before it may reuse some memory.
-class Prerequisites {
- public:
-  explicit Prerequisites(Stream& waiter) : waiter_(waiter) {}
-
-  void add(Mark mark);
-
-  // Queues one wait for each other stream, and returns how many.
-  size_t enforce();
-
- private:
-  Stream& waiter_;
-  std::vector<Mark> latest_;
-};
-
-// The streams that have used one device's memory. Some may belong to other devices.
+// The streams that have used one device's memory, and the progress of that device. Some of the
+// streams may belong to other devices.
 class StreamSet {
  public:
+  explicit StreamSet(Driver& home) : device_(home) {}
+
   Stream& get(Driver& driver, const tessalloc_stream& named) {
     if (!recent_ || recent_key_ != named.handle || &recent_->driver() != &driver) {
       look_up(driver, named.handle);
@@ -39,30 +26,38 @@ class StreamSet {
     return *recent_;
   }
 
-  // A stream with no work, ever. It can take only memory that every other stream has finished with.
-  Stream& detached(Driver& driver);
+  // Asks for memory with no work of its own, and so gets only what is finished with.
+  Stream& detached() { return detached_ ? *detached_ : *(detached_ = &add_unnamed()); }
+  // Never asks, and so its memory waits for its marks whichever stream wants it.
+  Stream& nobody() { return nobody_ ? *nobody_ : *(nobody_ = &add_unnamed()); }
 
-  // Learns what has finished, without waiting. `caller` is known to exist. A stream that is far
-  // behind gets a new fence only if `urgent`, which bounds the events that a stuck one holds.
-  void refresh(Stream* caller, bool urgent);
+  Progress& device() { return device_; }
 
-  bool all_finished() const;
-  // Whether some other stream may be gone, with marks that no fence covers.
-  bool any_unreachable(const Stream* caller) const;
+  // Learns what the device has finished, without waiting. `caller` is known to exist. A device that
+  // is far behind gets a new fence only if `urgent`, which bounds the events that a stuck one
+  // holds.
+  void refresh(const Stream* caller, bool urgent);
 
-  // These take `state` themselves, and are not inside it while they call the driver.
+  // The rest take `state` themselves, and are not inside it while they call the driver.
+
+  // An estimate from the first streams that were seen.
   bool any_busy(SpinLock& state, const Stream* caller) const;
   bool any_capturing(SpinLock& state, const Driver& device, const Stream* caller) const;
 
-  // Waits for each device with unfinished marks, and with `drain` for `home` in any case. Where a
-  // capture may be under way it waits for the fences only. Returns the devices waited for whole.
-  std::set<Driver*> synchronize(SpinLock& state, const Stream* caller, Driver& home, bool drain);
+  // Waits for all ticks of these so far: by a fence, or else by synchronising their device. Where a
+  // capture may be under way, ticks without a fence stay unfinished.
+  void wait_for(const std::vector<Progress*>& all, SpinLock& state, const Stream* caller);
 
  private:
   void look_up(Driver& driver, StreamHandle handle);
-  std::vector<const Stream*> existing(SpinLock& state, const Stream* caller) const;
+  Stream& add(Driver& driver, StreamHandle handle);
+  Stream& add_unnamed() { return add(device_.driver(), nullptr); }
+  std::vector<const Stream*> existing(const Stream* caller, size_t most) const;
+  bool may_be_capturing(const Stream* caller) const;
 
+  Progress device_;
   Stream* detached_ = nullptr;
+  Stream* nobody_ = nullptr;
   Stream* recent_ = nullptr;
   StreamHandle recent_key_ = nullptr;
   std::vector<std::unique_ptr<Stream>> streams_;

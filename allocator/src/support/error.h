@@ -18,6 +18,12 @@ class Error : public std::runtime_error {
   tessalloc_status status_;
 };
 
+// The driver lacks the memory for a call, and may have it once the device's work has ended.
+class DriverShortage : public Error {
+ public:
+  explicit DriverShortage(const std::string& message) : Error(TESSALLOC_OUT_OF_MEMORY, message) {}
+};
+
 // For clean-up whose failure leaves a consistent state that a later call picks up.
 template <class Action>
 bool succeeds(Action&& action) {

@@ -9,7 +9,7 @@ namespace tessalloc {
 
 // Recycles metadata through T's `next` member, so that a warm allocator never calls malloc.
 // A taken object keeps the values it was given back with.
-template <class T>
+template <class T, size_t kChunk = 256>
 class ObjectPool {
  public:
   T* take() {
@@ -25,7 +25,7 @@ class ObjectPool {
   }
 
  private:
-  using Chunk = std::array<T, 256>;
+  using Chunk = std::array<T, kChunk>;
 
   [[gnu::noinline]] void grow() {
     chunks_.push_back(std::make_unique<Chunk>());
