@@ -38,7 +38,26 @@ inline tessalloc_stream describe(c10::cuda::CUDAStream stream) {
 }
 
 inline tessalloc_pool to_core(c10::MempoolId_t pool) { return {pool.first, pool.second}; }
-inline c10::MempoolId_t to_torch(tessalloc_pool pool) { return {pool.first, pool.second}; }
+inline bool same(tessalloc_pool a, tessalloc_pool b) {
+  return a.first == b.first && a.second == b.second;
+}
+
+// PyTorch counts its pools from 1, which leaves the top bits of a name to Note [Plain twins].
+constexpr uint64_t kTwin = uint64_t{1} << 62;
+constexpr uint64_t kEagerTwin = uint64_t{1} << 63;
+
+inline bool is_twin(tessalloc_pool pool) { return pool.first >> 62 == 1; }
+inline bool is_eager_twin(tessalloc_pool pool) { return pool.first == kEagerTwin; }
+inline tessalloc_pool twin_of(tessalloc_pool pool) {
+  return same(pool, {}) ? tessalloc_pool{kEagerTwin, 0}
+                        : tessalloc_pool{pool.first | kTwin, pool.second};
+}
+
+// To PyTorch, a twin is the pool that it stands in for.
+inline c10::MempoolId_t to_torch(tessalloc_pool pool) {
+  if (is_eager_twin(pool)) return {0, 0};
+  return {is_twin(pool) ? pool.first - kTwin : pool.first, pool.second};
+}
 
 inline tessalloc_location locate(void* pointer) {
   tessalloc_location location;
@@ -67,9 +86,25 @@ inline std::vector<tessalloc_pool_info> pools_of(int device) {
 
 inline std::optional<tessalloc_pool_info> find_pool(int device, c10::MempoolId_t id) {
   for (const tessalloc_pool_info& pool : pools_of(device)) {
-    if (to_torch(pool.pool) == id) return pool;
+    if (same(pool.pool, to_core(id))) return pool;
   }
   return std::nullopt;
+}
+
+// What the core has of one of PyTorch's private pools: itself, its twin, both or neither.
+inline std::vector<tessalloc_pool> parts_of(int device, c10::MempoolId_t id) {
+  std::vector<tessalloc_pool> parts;
+  for (const tessalloc_pool_info& pool : pools_of(device)) {
+    if (to_torch(pool.pool) == id) parts.push_back(pool.pool);
+  }
+  return parts;
+}
+
+inline void add_to(c10::CachingAllocator::Stat& sum, const c10::CachingAllocator::Stat& part) {
+  sum.current += part.current;
+  sum.peak += part.peak;
+  sum.allocated += part.allocated;
+  sum.freed += part.freed;
 }
 
 }  // namespace tessalloc::torch_ext

@@ -29,17 +29,24 @@ void read_backend_setting() {
 
 }  // namespace
 
-int tessalloc_torch_install(tessalloc_allocator* core, int pinned) {
+int tessalloc_torch_install(tessalloc_allocator* core, int pinned, int maps) {
   if (c10::cuda::CUDACachingAllocator::get()->initialized()) return 0;
   if (tessalloc::torch_ext::has_served_pinned_memory()) return 0;
   read_backend_setting();
   TorchAllocator* allocator = &TorchAllocator::instance();
-  allocator->set_core(core);
+  allocator->set_core(core, maps != 0);
+  allocator->watch_settings();
   torch::cuda::CUDAPluggableAllocator::changeCurrentAllocator({allocator, [](auto*) {}});
   // torch.accelerator reads this table, which changeCurrentAllocator leaves alone.
   c10::SetAllocator(c10::kCUDA, allocator, std::numeric_limits<uint8_t>::max());
   tessalloc::torch_ext::serve_pinned_memory(pinned != 0);
   return 1;
+}
+
+const char* tessalloc_torch_settings() {
+  thread_local std::string text;
+  text = TorchAllocator::instance().settings_text();
+  return text.c_str();
 }
 
 tessalloc_allocator* tessalloc_torch_core() { return tessalloc::torch_ext::core; }

@@ -1,5 +1,5 @@
 // PyTorch's pinned allocator on the C API. The stock one stays behind it, for its own earlier
-// blocks, for a graph's pool, and for as long as its history is being recorded.
+// blocks, for a graph's pool or a HostMemPool, and for as long as its history is being recorded.
 #include "pinned.h"
 
 #include <ATen/core/CachingHostAllocator.h>
@@ -14,15 +14,12 @@
 namespace tessalloc::torch_ext {
 namespace {
 
-void add_to(at::Stat& stat, const tessalloc_gauge* gauges) {
+void add_pinned(at::Stat& stat, const tessalloc_gauge* gauges) {
   const tessalloc_gauge& ours = gauges[TESSALLOC_ALL];
-  stat.current += ours.current;
-  stat.peak += ours.peak;
-  stat.allocated += ours.added;
-  stat.freed += ours.removed;
+  add_to(stat, at::Stat{ours.current, ours.peak, ours.added, ours.removed});
 }
 
-void add_to(at::DurationStat& stat, const tessalloc_call_times& ours) {
+void add_pinned(at::DurationStat& stat, const tessalloc_call_times& ours) {
   stat.min =
       stat.min && ours.shortest ? std::min(stat.min, ours.shortest) : stat.min + ours.shortest;
   stat.max = std::max(stat.max, ours.longest);
@@ -35,7 +32,8 @@ void free_pinned(void* block) { check(tessalloc_pinned_free(core, block)); }
 class PinnedAllocator final : public at::HostAllocator {
  public:
   at::DataPtr allocate(size_t bytes) override {
-    if (!on || open_pools_ > 0 TESSALLOC_SINCE_2_14(|| stock_->is_history_enabled())) {
+    if (!on || open_pools_ > 0 ||
+        thread_routes() > 0 TESSALLOC_SINCE_2_14(|| stock_->is_history_enabled())) {
       return stock_->allocate(bytes);
     }
     has_served = true;
@@ -69,12 +67,12 @@ class PinnedAllocator final : public at::HostAllocator {
     tessalloc_pinned_stats ours;
     check(tessalloc_pinned_get_stats(core, &ours, sizeof ours));
     at::HostStats stats = stock_->get_stats();
-    add_to(stats.active_requests, ours.active_blocks);
-    add_to(stats.active_bytes, ours.active_bytes);
-    add_to(stats.allocations, ours.segments);
-    add_to(stats.allocated_bytes, ours.held_bytes);
-    add_to(stats.host_alloc_time, ours.pinning);
-    add_to(stats.host_free_time, ours.unpinning);
+    add_pinned(stats.active_requests, ours.active_blocks);
+    add_pinned(stats.active_bytes, ours.active_bytes);
+    add_pinned(stats.allocations, ours.segments);
+    add_pinned(stats.allocated_bytes, ours.held_bytes);
+    add_pinned(stats.host_alloc_time, ours.pinning);
+    add_pinned(stats.host_free_time, ours.unpinning);
     stats.num_host_alloc += ours.segments[TESSALLOC_ALL].added;
     stats.num_host_free += ours.segments[TESSALLOC_ALL].removed;
     return stats;
@@ -90,7 +88,7 @@ class PinnedAllocator final : public at::HostAllocator {
     check(tessalloc_pinned_reset_peaks(core));
   }
 
-#if TORCH_VERSION_MINOR >= 11
+#if TESSALLOC_TORCH >= 211
   void begin_allocate_to_pool(c10::MempoolId_t pool,
                               std::function<bool(c10::Stream)> filter) override {
     stock_->begin_allocate_to_pool(pool, std::move(filter));
@@ -103,7 +101,7 @@ class PinnedAllocator final : public at::HostAllocator {
   void release_pool(c10::MempoolId_t pool) override { stock_->release_pool(pool); }
 #endif
 
-#if TORCH_VERSION_MINOR >= 14
+#if TESSALLOC_TORCH >= 214
   void record_history(bool enabled, caching::CreateContextFn recorder, size_t most_entries,
                       caching::RecordContext when, bool clear) override {
     stock_->record_history(enabled, recorder, most_entries, when, clear);
@@ -119,9 +117,31 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 #endif
 
+#if TESSALLOC_TORCH >= 216
+  void create_pool(c10::MempoolId_t pool) override { stock_->create_pool(pool); }
+  bool retain_pool(c10::MempoolId_t pool) override { return stock_->retain_pool(pool); }
+  bool is_host_mem_pool(c10::MempoolId_t pool) override { return stock_->is_host_mem_pool(pool); }
+  int get_pool_use_count(c10::MempoolId_t pool) override {
+    return stock_->get_pool_use_count(pool);
+  }
+  void begin_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
+    stock_->begin_allocate_current_thread_to_pool(pool);
+    ++thread_routes();
+  }
+  void end_allocate_current_thread_to_pool(c10::MempoolId_t pool) override {
+    stock_->end_allocate_current_thread_to_pool(pool);
+    --thread_routes();
+  }
+#endif
+
   static inline std::atomic<bool> on{false}, has_served{false};
 
  private:
+  static int& thread_routes() {
+    thread_local int open = 0;
+    return open;
+  }
+
   at::HostAllocator* stock_ = at::getHostAllocator(at::kCUDA);
   std::atomic<int> open_pools_{0};
 };

@@ -14,7 +14,15 @@ namespace tessalloc::torch_ext {
 // filter accepts. The latest route wins.
 class PoolRoutes {
  public:
+  // Whether a request may belong anywhere but in the device's own heaps.
   bool any() const { return any_.load(std::memory_order_relaxed); }
+
+  // While requests may need plain memory. The hot path then has one flag to read for both.
+  void divert_all(bool on) {
+    const std::lock_guard lock(mutex_);
+    diverted_ = on;
+    update();
+  }
 
   // Around a fork.
   void lock() { mutex_.lock(); }
@@ -32,7 +40,7 @@ class PoolRoutes {
                               describe(c10::cuda::getCurrentCUDAStream(device))));
     const std::lock_guard lock(mutex_);
     routes_.push_back({device, pool, std::move(filter)});
-    any_ = true;
+    update();
   }
 
   void end(c10::DeviceIndex device, c10::MempoolId_t pool) {
@@ -41,7 +49,7 @@ class PoolRoutes {
       const auto route = find(device, pool);
       TORCH_CHECK(route != routes_.end(), "endAllocatePool: not currently recording to mempool_id");
       routes_.erase(route);
-      any_ = !routes_.empty();
+      update();
     }
     check(tessalloc_pool_close(core, device, to_core(pool)));
   }
@@ -50,7 +58,7 @@ class PoolRoutes {
   void drop(c10::DeviceIndex device, c10::MempoolId_t pool) {
     const std::lock_guard lock(mutex_);
     if (const auto route = find(device, pool); route != routes_.end()) routes_.erase(route);
-    any_ = !routes_.empty();
+    update();
   }
 
   tessalloc_pool pool_for(tessalloc_stream stream) {
@@ -72,6 +80,8 @@ class PoolRoutes {
     std::function<bool(cudaStream_t)> accepts;
   };
 
+  void update() { any_ = diverted_ || !routes_.empty(); }
+
   std::vector<Route>::iterator find(c10::DeviceIndex device, c10::MempoolId_t pool) {
     return std::find_if(routes_.begin(), routes_.end(), [&](const Route& route) {
       return route.device == device && route.pool == pool;
@@ -80,6 +90,7 @@ class PoolRoutes {
 
   std::atomic<bool> any_{false};
   std::mutex mutex_;
+  bool diverted_ = false;
   std::vector<Route> routes_;
 };
 

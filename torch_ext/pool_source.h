@@ -1,8 +1,10 @@
 #pragma once
 
 #include <c10/cuda/CUDAException.h>
+#include <c10/cuda/CUDAGraphsC10Utils.h>
 
 #include <exception>
+#include <functional>
 #include <iostream>
 #include <utility>
 
@@ -10,13 +12,17 @@
 
 namespace tessalloc::torch_ext {
 
-// A MemPool's own allocator, as a source of segments. No exception may cross the C API.
+// A source of segments, such as a MemPool's own allocator. No exception may cross the C API.
 class PoolSource {
  public:
-  static void retain_pool(c10::DeviceIndex device, c10::MempoolId_t pool, PoolAllocator allocator) {
-    std::unique_ptr<PoolSource> owned(new PoolSource(std::move(allocator)));
+  using Allocate = std::function<void*(size_t)>;
+  using Free = std::function<void(void*)>;
+
+  // Makes the pool. The two functions live as long as it does.
+  static void retain_pool(int device, tessalloc_pool pool, Allocate take, Free give_back) {
+    std::unique_ptr<PoolSource> owned(new PoolSource(std::move(take), std::move(give_back)));
     const tessalloc_source source{&allocate, &free, &close, owned.get()};
-    check(tessalloc_pool_retain(core, device, to_core(pool), &source));
+    check(tessalloc_pool_retain(core, device, pool, &source));
     static_cast<void>(owned.release());
   }
 
@@ -24,7 +30,8 @@ class PoolSource {
   static std::exception_ptr take_failure() { return std::exchange(failure(), nullptr); }
 
  private:
-  explicit PoolSource(PoolAllocator allocator) : allocator_(std::move(allocator)) {}
+  PoolSource(Allocate take, Free give_back)
+      : take_(std::move(take)), give_back_(std::move(give_back)) {}
 
   static std::exception_ptr& failure() {
     thread_local std::exception_ptr latest;
@@ -35,7 +42,9 @@ class PoolSource {
     void* pointer = nullptr;
     try {
       failure() = nullptr;
-      pointer = static_cast<PoolSource*>(self)->allocator_->raw_alloc(bytes);
+      // Or a cudaMalloc would break the capture that it is for.
+      const c10::cuda::CUDAStreamCaptureModeGuard relaxed(cudaStreamCaptureModeRelaxed);
+      pointer = static_cast<PoolSource*>(self)->take_(bytes);
     } catch (...) {
       failure() = std::current_exception();
     }
@@ -46,7 +55,7 @@ class PoolSource {
 
   static void free(void* self, void* pointer) noexcept {
     try {
-      static_cast<PoolSource*>(self)->allocator_->raw_delete(pointer);
+      static_cast<PoolSource*>(self)->give_back_(pointer);
     } catch (const std::exception& error) {
       std::cerr << std::string("tessalloc: warning: a MemPool's allocator failed to free: ") +
                        error.what() + '\n';
@@ -55,7 +64,8 @@ class PoolSource {
 
   static void close(void* self) noexcept { delete static_cast<PoolSource*>(self); }
 
-  PoolAllocator allocator_;
+  Allocate take_;
+  Free give_back_;
 };
 
 }  // namespace tessalloc::torch_ext

@@ -8,11 +8,15 @@
 namespace tessalloc::torch_ext {
 namespace {
 
+struct LiveBlock : tessalloc_block_info {
+  tessalloc_pool part;
+};
+
 // Replaying a graph brings its tensors to life behind the allocator's back. Before recording the
 // next graph, CUDA graph trees put the pool's live blocks back as they were after that one.
 struct Checkpoint final : caching::AllocatorState {
   c10::MempoolId_t pool;
-  std::vector<tessalloc_block_info> blocks;
+  std::vector<LiveBlock> blocks;
 };
 
 void check_in_use(int device, c10::MempoolId_t pool) {
@@ -21,15 +25,17 @@ void check_in_use(int device, c10::MempoolId_t pool) {
               pool.second, "), or it has been released");
 }
 
-std::vector<tessalloc_block_info> live_blocks(int device, c10::MempoolId_t pool) {
-  TORCH_CHECK(find_pool(device, pool), "Could not find pool of id (", pool.first, ", ", pool.second,
-              ")");
-  std::vector<tessalloc_block_info> blocks;
-  auto add = [&](const tessalloc_block_info* block) {
-    if (block->state == TESSALLOC_BLOCK_LIVE) blocks.push_back(*block);
-  };
-  const tessalloc_snapshot_visitor visitor{nullptr, &call_lambda<decltype(add)>, &add};
-  check(tessalloc_snapshot(core, device, to_core(pool), &visitor));
+std::vector<LiveBlock> live_blocks(int device, c10::MempoolId_t pool) {
+  const std::vector<tessalloc_pool> parts = parts_of(device, pool);
+  TORCH_CHECK(!parts.empty(), "Could not find pool of id (", pool.first, ", ", pool.second, ")");
+  std::vector<LiveBlock> blocks;
+  for (const tessalloc_pool part : parts) {
+    auto add = [&](const tessalloc_block_info* block) {
+      if (block->state == TESSALLOC_BLOCK_LIVE) blocks.push_back({*block, part});
+    };
+    const tessalloc_snapshot_visitor visitor{nullptr, &call_lambda<decltype(add)>, &add};
+    check(tessalloc_snapshot(core, device, part, &visitor));
+  }
   return blocks;
 }
 
@@ -49,16 +55,26 @@ void TorchAllocator::endAllocateToPool(Device device, Pool pool) {
 }
 
 void TorchAllocator::createOrIncrefPool(Device device, Pool pool, PoolAllocator allocator) {
-  if (allocator) return PoolSource::retain_pool(existing(device), pool, std::move(allocator));
-  const bool is_new = !find_pool(existing(device), pool);
-  check(tessalloc_pool_retain(core, device, to_core(pool), nullptr));
-  // This makes a MemPool, whose users register its segments or pass them to cudaIpcGetMemHandle.
-  if (is_new) set_option(device, pool, TESSALLOC_POOL_PLAIN, true);
+  if (allocator) {
+    PoolSource::retain_pool(
+        existing(device), to_core(pool),
+        [allocator](size_t bytes) { return allocator->raw_alloc(bytes); },
+        [allocator](void* segment) { allocator->raw_delete(segment); });
+  } else if (!find_pool(existing(device), pool)) {
+    // This makes a MemPool, whose users register its segments or pass them to cudaIpcGetMemHandle.
+    plain_.retain(device, to_core(pool));
+  } else {
+    return check(tessalloc_pool_retain(core, device, to_core(pool), nullptr));
+  }
+  plain_.needs_no_twin(device, pool);
 }
 
 void TorchAllocator::releasePool(Device device, Pool pool) {
   check(tessalloc_pool_release(core, existing(device), to_core(pool)));
-  if (routes_.any() && getPoolUseCount(device, pool) == 0) routes_.drop(device, pool);
+  if (getPoolUseCount(device, pool) > 0) return;
+  routes_.drop(device, pool);
+  plain_.forget(device, pool);
+  TESSALLOC_SINCE_2_16(restored_.forget(device, pool);)
 }
 
 int TorchAllocator::getPoolUseCount(Device device, Pool pool) {
@@ -98,17 +114,24 @@ caching::CheckpointDelta TorchAllocator::setCheckpointPoolState(
   TORCH_CHECK(checkpoint, "Expected a checkpoint of Tessalloc's");
   check_in_use(existing(device), checkpoint->pool);
   caching::CheckpointDelta delta;
-  for (const tessalloc_block_info& block : live_blocks(device, checkpoint->pool)) {
+  for (const LiveBlock& block : live_blocks(device, checkpoint->pool)) {
     release(block.address);
     delta.ptrs_freed.push_back(block.address);
   }
-  for (const tessalloc_block_info& block : checkpoint->blocks) {
+  for (const LiveBlock& block : checkpoint->blocks) {
     // Its own stream may be gone by now, and the core knows which it was.
-    void* pointer = allocate_watched(block.requested_bytes, {nullptr, device, 1},
-                                     to_core(checkpoint->pool), block.address);
+    void* pointer =
+        allocate_watched(block.requested_bytes, {nullptr, device, 1}, block.part, block.address);
     delta.dataptrs_allocd.push_back(own(pointer, device));
   }
   return delta;
 }
+
+#if TESSALLOC_TORCH >= 216
+// As with the stock allocator, eager code pays for no driver call and starts no context.
+bool TorchAllocator::isCaptureContext(Device device) {
+  return captures_ > 0 && CUDAAllocator::isCaptureContext(device);
+}
+#endif
 
 }  // namespace tessalloc::torch_ext

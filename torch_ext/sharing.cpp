@@ -1,4 +1,4 @@
-// TorchAllocator's memory on other devices and in other processes.
+// TorchAllocator's memory in lazy clones, on other devices and in other processes.
 #include <c10/cuda/CUDAGuard.h>
 
 #include <cstring>
@@ -8,9 +8,30 @@
 
 namespace tessalloc::torch_ext {
 
+#if TESSALLOC_TORCH >= 216
+void TorchAllocator::copy_data(void* to, const void* from, size_t bytes) const {
+  C10_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
+                                 c10::cuda::getCurrentCUDAStream()));
+}
+
+// No block names the capture that made it, so a graph's own tensors are cloned at once.
+std::optional<c10::AllocationStreamInfo> TorchAllocator::allocation_stream_info(
+    const void* pointer) const {
+  tessalloc_location at;
+  if (tessalloc_locate(core, const_cast<void*>(pointer), &at, sizeof at) != TESSALLOC_OK) {
+    return std::nullopt;
+  }
+  const auto device = static_cast<Device>(at.device);
+  const c10::cuda::CUDAStream stream =
+      at.stream ? c10::cuda::getStreamFromExternal(static_cast<cudaStream_t>(at.stream), device)
+                : c10::cuda::getDefaultCUDAStream(device);
+  return c10::AllocationStreamInfo{stream, 0, to_torch(at.pool) != Pool{0, 0}};
+}
+#else
 void TorchAllocator::copy_data(void* to, const void* from, size_t bytes) const {
   C10_CUDA_CHECK(cudaMemcpy(to, from, bytes, cudaMemcpyDeviceToDevice));
 }
+#endif
 
 void TorchAllocator::enablePeerAccess(Device accessor, Device owner) {
   const c10::cuda::CUDAGuard guard(accessor);
@@ -36,6 +57,7 @@ cudaError_t TorchAllocator::memcpyAsync(void* to, int to_device, const void* fro
 }
 
 caching::ShareableHandle TorchAllocator::shareIpcHandle(void* pointer) {
+  TESSALLOC_SINCE_2_16(if (restored_.holds(pointer)) return replaced_->shareIpcHandle(pointer);)
   void* plain = uncached_.owns(pointer) ? pointer : locate(pointer).plain_base;
   if (plain) {
     cudaIpcMemHandle_t handle;
@@ -51,16 +73,19 @@ caching::ShareableHandle TorchAllocator::shareIpcHandle(void* pointer) {
           std::string(std::begin(ticket.bytes), std::end(ticket.bytes))};
 }
 
+caching::CUDAAllocator& TorchAllocator::started_stock() {
+  const std::lock_guard lock(mutex_);
+  if (!replaced_->initialized()) {
+    replaced_->init(device_count_);
+    for (const auto& [accessor, owner] : peers_) replaced_->enablePeerAccess(accessor, owner);
+  }
+  return *replaced_;
+}
+
 std::shared_ptr<void> TorchAllocator::getIpcDevPtr(std::string handle) {
+  // PyTorch's allocator reads its own formats, and takes no memory to do so.
   if (!tessalloc_is_ticket(handle.data(), handle.size())) {
-    // PyTorch's allocator reads its own formats, and takes no memory to do so.
-    std::unique_lock lock(mutex_);
-    if (!replaced_->initialized()) {
-      replaced_->init(device_count_);
-      for (const auto& [accessor, owner] : peers_) replaced_->enablePeerAccess(accessor, owner);
-    }
-    lock.unlock();
-    return replaced_->getIpcDevPtr(std::move(handle));
+    return started_stock().getIpcDevPtr(std::move(handle));
   }
   tessalloc_ticket ticket;
   std::memcpy(&ticket, handle.data(), sizeof ticket);

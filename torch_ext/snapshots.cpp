@@ -3,6 +3,7 @@
 #include <c10/util/env.h>
 
 #include <algorithm>
+#include <map>
 #include <utility>
 
 #include "torch_allocator.h"
@@ -21,6 +22,27 @@ bool nccl_registers_everything() {
   return false;
 }
 
+#if TESSALLOC_TORCH >= 216
+// What another process must reserve to restore these addresses: all runs of one mapped segment.
+void describe_reservations(std::vector<caching::SegmentInfo>& runs) {
+  constexpr size_t kUnit = size_t{2} << 20;
+  constexpr size_t kLeast = size_t{64} << 20;  // the driver ignores a smaller one's address
+  std::map<int32_t, std::pair<size_t, size_t>> spans;
+  for (const caching::SegmentInfo& run : runs) {  // which are in order of address
+    if (!run.is_expandable || !run.address) continue;
+    spans.try_emplace(run.registration_counter, run.address, 0).first->second.second =
+        run.address + run.total_size;
+  }
+  for (caching::SegmentInfo& run : runs) {
+    if (!run.is_expandable || !run.address) continue;
+    const auto [begin, end] = spans.at(run.registration_counter);
+    run.expandable_segment_base = begin;
+    run.expandable_reservation_size = std::max(end - begin, kLeast);
+    run.expandable_segment_size = kUnit;
+  }
+}
+#endif
+
 caching::AllocatorConfigInfo configuration(bool expandable) {
   using Config = caching::CUDAAllocatorConfig;
   using Common = c10::CachingAllocator::AcceleratorAllocatorConfig;
@@ -29,7 +51,6 @@ caching::AllocatorConfigInfo configuration(bool expandable) {
   info.expandable_segments = expandable;
   info.roundup_power2_divisions = Common::roundup_power2_divisions();
   std::fill(info.roundup_power2_divisions.begin(), info.roundup_power2_divisions.end(), 0);
-  info.last_allocator_settings = Common::last_allocator_settings();
   // Pinned memory is still PyTorch's.
   info.pinned_num_register_threads = Config::pinned_num_register_threads();
   info.pinned_use_host_register = Config::pinned_use_cuda_host_register();
@@ -74,7 +95,9 @@ std::vector<caching::SegmentInfo> TorchAllocator::segments_of(Device device, Poo
     if (block.allocated) segment.allocated_size += block.size;
   };
   const tessalloc_snapshot_visitor visitor{add_segment, add_block, &builder};
-  check(tessalloc_snapshot(core, device, to_core(pool), &visitor));
+  const auto parts = pool == Pool{0, 0} ? std::vector{to_core(pool)} : parts_of(device, pool);
+  for (const tessalloc_pool part : parts) check(tessalloc_snapshot(core, device, part, &visitor));
+  TESSALLOC_SINCE_2_16(describe_reservations(builder.segments);)
   return std::move(builder.segments);
 }
 
@@ -82,12 +105,10 @@ caching::SnapshotInfo TorchAllocator::snapshot(Pool pool TESSALLOC_SINCE_2_11(, 
   TESSALLOC_BEFORE_2_11(const bool with_traces = true;)
   caching::SnapshotInfo info;
   if (with_traces) history_.copy_traces(info, device_count_);
-  bool expandable = false;
   for (int device = 0; device < device_count_; ++device) {
     size_t active = 0;
     for (caching::SegmentInfo& segment : segments_of(static_cast<Device>(device), pool)) {
       active += segment.active_size;
-      expandable |= segment.is_expandable;
       info.segments.push_back(std::move(segment));
     }
     if (active > 0) {
@@ -95,9 +116,28 @@ caching::SnapshotInfo TorchAllocator::snapshot(Pool pool TESSALLOC_SINCE_2_11(, 
                    {{}, device, nullptr, active, nullptr, to_core(pool)});
     }
   }
-  info.config_metadata = configuration(expandable);
+  TESSALLOC_SINCE_2_16(
+      for (caching::SegmentInfo& segment
+           : restored_.segments(pool)) { info.segments.push_back(std::move(segment)); })
+  info.config_metadata = configuration(expandable_segments());
+  info.config_metadata.last_allocator_settings = settings_text();
   return info;
 }
+
+#if TESSALLOC_TORCH >= 216
+void TorchAllocator::restoreExpandableSegment(
+    Device device, cudaStream_t stream, Pool pool, bool is_small, size_t address,
+    size_t reserve_size, size_t segment_size, caching::Expandable_Segments_Handle_Type handle_type,
+    const std::vector<std::pair<size_t, size_t>>& ranges) {
+  if (!address) return;  // a snapshot's idle pages, which had none
+  TORCH_CHECK((pool == Pool{0, 0}) || getPoolUseCount(device, pool) > 0,
+              "Could not find pool of id (", pool.first, ", ", pool.second, ")");
+  caching::CUDAAllocator& stock = started_stock();
+  restored_.begin(existing(device), pool);
+  stock.restoreExpandableSegment(device, stream, pool, is_small, address, reserve_size,
+                                 segment_size, handle_type, ranges);
+}
+#endif
 
 std::vector<caching::StreamSegmentSize> TorchAllocator::getExpandableSegmentSizes(Device device) {
   std::vector<caching::StreamSegmentSize> sizes;

@@ -21,13 +21,13 @@ namespace {
 using c10::impl::GPUTrace;
 using caching::CUDAAllocatorConfig;
 
-void copy_gauges(const tessalloc_gauge* from, c10::CachingAllocator::StatArray& to) {
+void add_gauges(const tessalloc_gauge* from, c10::CachingAllocator::StatArray& to) {
   using c10::CachingAllocator::StatType;
   static_assert(static_cast<int>(StatType::AGGREGATE) == TESSALLOC_ALL &&
                 static_cast<int>(StatType::SMALL_POOL) == TESSALLOC_SMALL &&
                 static_cast<int>(StatType::LARGE_POOL) == TESSALLOC_LARGE);
   for (size_t pool = 0; pool < TESSALLOC_POOLS; ++pool) {
-    to[pool] = {from[pool].current, from[pool].peak, from[pool].added, from[pool].removed};
+    add_to(to[pool], {from[pool].current, from[pool].peak, from[pool].added, from[pool].removed});
   }
 }
 
@@ -61,8 +61,9 @@ TorchAllocator& TorchAllocator::instance() {
   return *allocator;
 }
 
-void TorchAllocator::set_core(tessalloc_allocator* fresh) {
+void TorchAllocator::set_core(tessalloc_allocator* fresh, bool maps) {
   tessalloc_destroy(std::exchange(core, fresh));
+  maps_ = maps;
   observing_ = !history_.active();  // so that they are set
   update_hooks();
 }
@@ -83,6 +84,7 @@ void TorchAllocator::on_miss() noexcept {
     // This is how tensors that other processes have finished with come back.
     auto* registry = c10::FreeCudaMemoryCallbacksRegistry();
     for (const std::string& name : registry->Keys()) registry->Create(name)->Execute();
+    PlainMemory::before_growth();
 
     // These two settings can be changed at any time, and nobody is told.
     double fraction = 1;
@@ -107,18 +109,21 @@ void TorchAllocator::apply_limit(Device device) {
 
 // The child of a fork frees what it inherits, and must wait for no thread that it lacks. The
 // history's lock cannot be held across a fork, as a tracker may want the GIL, and gathering or
-// destroying a stack takes a lock of PyTorch's. So the child leaves the old history untouched.
+// destroying a stack takes a lock of PyTorch's. So the child leaves the old history untouched,
+// and the plain twins too, whose lock is held across driver calls.
 void TorchAllocator::prepare_for_forks() {
   pthread_atfork([] { instance().routes_.lock(); }, [] { instance().routes_.unlock(); },
                  [] {
                    instance().routes_.unlock();
                    new (&instance().history_) History;
+                   new (&instance().plain_) PlainMemory;
                  });
 }
 
 void TorchAllocator::init(int device_count) {
   if (device_count_.exchange(device_count) > 0) return;
   prepare_for_forks();
+  read_settings();
   never_cache_ = c10::utils::check_env("PYTORCH_NO_CUDA_MEMORY_CACHING") == true;
   if (const double fraction = CUDAAllocatorConfig::per_process_memory_fraction(); fraction < 1) {
     for (int device = 0; device < device_count; ++device) {
@@ -140,8 +145,12 @@ c10::DataPtr TorchAllocator::allocate_at(size_t bytes, void* address) {
   TORCH_CHECK(address || bytes == 0, "Could not allocate CUDA storage at exact address 0");
   const c10::cuda::CUDAStream stream = c10::cuda::getCurrentCUDAStream();
   const tessalloc_stream described = describe(stream);
-  return own(allocate_watched(bytes, described, routes_.pool_for(described), address),
-             stream.device_index());
+  const tessalloc_pool pool = routes_.pool_for(described);
+  TESSALLOC_SINCE_2_16(if (restored_.holds(address)) {
+    return restored_.allocate_at(stream.device_index(), to_torch(pool), bytes, address);
+  })
+  const tessalloc_pool part = PlainMemory::part_holding(described.device, pool, address);
+  return own(allocate_watched(bytes, described, part, address), stream.device_index());
 }
 
 void* TorchAllocator::raw_alloc_with_stream(size_t bytes, cudaStream_t stream) {
@@ -153,12 +162,17 @@ inline void* TorchAllocator::allocate_on(size_t bytes, tessalloc_stream stream) 
     return uncached_.allocate(bytes);
   }
   if (C10_UNLIKELY(routes_.any() || history_.active() || is_traced())) {
-    return allocate_watched(bytes, stream, routes_.pool_for(stream), nullptr);
+    return allocate_watched(bytes, stream, pool_for(stream), nullptr);
   }
   void* pointer = nullptr;
   const tessalloc_status status = tessalloc_allocate(core, bytes, stream, &pointer);
   if (C10_UNLIKELY(status != TESSALLOC_OK)) fail_allocation(status, bytes, stream, {});
   return pointer;
+}
+
+tessalloc_pool TorchAllocator::pool_for(tessalloc_stream stream) {
+  const tessalloc_pool pool = routes_.pool_for(stream);
+  return plain_.is_wanted() ? plain_.stand_in_for(stream.device, pool) : pool;
 }
 
 void* TorchAllocator::allocate_watched(size_t bytes, tessalloc_stream stream, tessalloc_pool pool,
@@ -167,7 +181,8 @@ void* TorchAllocator::allocate_watched(size_t bytes, tessalloc_stream stream, te
   const History::Call call(history_, caching::RecordContext::STATE);
   void* pointer = nullptr;
   const tessalloc_status status =
-      tessalloc_pool_allocate(core, pool, bytes, stream, address, &pointer);
+      is_eager_twin(pool) ? plain_.allocate_eager(bytes, stream, address, &pointer)
+                          : tessalloc_pool_allocate(core, pool, bytes, stream, address, &pointer);
   if (status != TESSALLOC_OK) fail_allocation(status, bytes, stream, pool);
   if (c10::memoryProfilingEnabled()) report_to_profiler(pointer, locate(pointer), 1);
   if (const auto* sanitizer = GPUTrace::get_trace()) {
@@ -178,9 +193,14 @@ void* TorchAllocator::allocate_watched(size_t bytes, tessalloc_stream stream, te
 
 void TorchAllocator::fail_allocation(tessalloc_status status, size_t bytes, tessalloc_stream stream,
                                      tessalloc_pool pool) {
-  const std::string message = tessalloc_last_error();  // before an observer can replace it
+  std::string message = tessalloc_last_error();  // before an observer can replace it
   if (const std::exception_ptr thrown = PoolSource::take_failure()) std::rethrow_exception(thrown);
   if (status != TESSALLOC_OUT_OF_MEMORY) fail(status, message);
+  if (is_eager_twin(pool) || is_twin(pool)) {
+    message +=
+        "\nThis request needed plain memory, for expandable_segments:False or torch_memory_saver. "
+        "That counts as a private pool's, and is neither defragmented nor spilled.";
+  }
 
   const auto device = static_cast<Device>(stream.device);
   const auto [available, total] = getMemoryInfo(device);
@@ -232,12 +252,15 @@ void TorchAllocator::release_foreign(tessalloc_status status, void* pointer) {
 }
 
 void* TorchAllocator::getBaseAllocation(void* pointer, size_t* size) {
+  TESSALLOC_SINCE_2_16(
+      if (restored_.holds(pointer)) return replaced_->getBaseAllocation(pointer, size);)
   const tessalloc_location location = locate(pointer);
   if (size) *size = location.plain_base ? location.plain_bytes : location.bytes;
   return location.plain_base ? location.plain_base : pointer;
 }
 
 void TorchAllocator::recordStream(const c10::DataPtr& data, c10::cuda::CUDAStream stream) {
+  TESSALLOC_SINCE_2_16(if (restored_.any()) replaced_->recordStream(data, stream);)
   // Tensors made from DLPack or a raw pointer are someone else's.
   if (data.get_deleter() != &release) return;
   const tessalloc_status status =
@@ -248,9 +271,10 @@ void TorchAllocator::recordStream(const c10::DataPtr& data, c10::cuda::CUDAStrea
 
 void TorchAllocator::emptyCache(Pool pool) {
   const History::Call call(history_, caching::RecordContext::ALL);
+  TESSALLOC_SINCE_2_16(if (restored_.any()) replaced_->emptyCache(pool);)
   if (pool == Pool{0, 0}) return check(tessalloc_empty_cache(core));
   for (int device = 0; device < device_count_; ++device) {
-    if (find_pool(device, pool)) check(tessalloc_trim_pools(core, device));
+    if (!parts_of(device, pool).empty()) check(tessalloc_trim_pools(core, device));
   }
 }
 
@@ -287,13 +311,13 @@ TESSALLOC_SINCE_2_12(
 caching::DeviceStats TorchAllocator::getDeviceStats(Device device) {
   const tessalloc_stats ours = stats_of(existing(device));
   caching::DeviceStats stats;
-  copy_gauges(ours.allocated_blocks, stats.allocation);
-  copy_gauges(ours.allocated_bytes, stats.allocated_bytes);
-  copy_gauges(ours.active_blocks, stats.active);
-  copy_gauges(ours.active_bytes, stats.active_bytes);
-  copy_gauges(ours.requested_bytes, stats.requested_bytes);
-  copy_gauges(ours.reserved_handles, stats.segment);
-  copy_gauges(ours.reserved_bytes, stats.reserved_bytes);
+  add_gauges(ours.allocated_blocks, stats.allocation);
+  add_gauges(ours.allocated_bytes, stats.allocated_bytes);
+  add_gauges(ours.active_blocks, stats.active);
+  add_gauges(ours.active_bytes, stats.active_bytes);
+  add_gauges(ours.requested_bytes, stats.requested_bytes);
+  add_gauges(ours.reserved_handles, stats.segment);
+  add_gauges(ours.reserved_bytes, stats.reserved_bytes);
   stats.num_ooms = ours.ooms;
   stats.num_sync_all_streams = ours.device_syncs;
   stats.num_device_alloc = ours.reserved_handles[TESSALLOC_ALL].added;
@@ -301,8 +325,10 @@ caching::DeviceStats TorchAllocator::getDeviceStats(Device device) {
   stats.max_split_size = -1;  // no limit, as the stock allocator reports it
   TESSALLOC_SINCE_2_13(for (const tessalloc_pool_info& pool
                             : pools_of(device)) {
-    copy_gauges(pool.reserved_bytes, stats.reserved_bytes_by_private_pools[to_torch(pool.pool)]);
+    if (is_eager_twin(pool.pool)) continue;
+    add_gauges(pool.reserved_bytes, stats.reserved_bytes_by_private_pools[to_torch(pool.pool)]);
   })
+  TESSALLOC_SINCE_2_16(restored_.add_stats(device, stats);)
   TESSALLOC_SINCE_2_12(const std::lock_guard lock(mutex_);
                        stats.num_oom_rejections = rejections_[device];)
   return stats;
@@ -310,11 +336,13 @@ caching::DeviceStats TorchAllocator::getDeviceStats(Device device) {
 
 void TorchAllocator::resetAccumulatedStats(Device device) {
   check(tessalloc_reset_totals(core, existing(device)));
+  TESSALLOC_SINCE_2_16(if (restored_.any()) replaced_->resetAccumulatedStats(device);)
   TESSALLOC_SINCE_2_12(const std::lock_guard lock(mutex_); rejections_.erase(device);)
 }
 
 void TorchAllocator::resetPeakStats(Device device) {
   check(tessalloc_reset_peaks(core, existing(device)));
+  TESSALLOC_SINCE_2_16(if (restored_.any()) replaced_->resetPeakStats(device);)
 }
 
 TorchAllocator::Device TorchAllocator::existing(Device device) const {

@@ -4,13 +4,16 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <unordered_set>
 #include <vector>
 
 #include "core.h"
 #include "history.h"
+#include "plain_memory.h"
 #include "pool_routes.h"
+#include "restored.h"
 #include "uncached.h"
 
 namespace tessalloc::torch_ext {
@@ -25,10 +28,16 @@ class TorchAllocator final : public caching::CUDAAllocator {
   static TorchAllocator& instance();
 
   // Takes over a core that has served nothing yet, in place of another such.
-  void set_core(tessalloc_allocator* fresh);
+  void set_core(tessalloc_allocator* fresh, bool maps);
+
+  // torch_settings.cpp: PYTORCH_ALLOC_CONF, and what a program sets at run time.
+  void watch_settings();
+  bool expandable_segments();
+  // The text that was last set, completed so that setting it again brings back today's state.
+  std::string settings_text();
+  std::string name() override;
 
   // torch_allocator.cpp: blocks, limits and figures.
-  std::string name() override { return "tessalloc"; }
   void init(int device_count) override;
   bool initialized() override { return device_count_ > 0; }
   void enable(bool caching_on) override { enabled_ = caching_on; }
@@ -71,6 +80,11 @@ class TorchAllocator final : public caching::CUDAAllocator {
   std::shared_ptr<caching::AllocatorState> getCheckpointState(Device device, Pool pool) override;
   caching::CheckpointDelta setCheckpointPoolState(
       Device device, std::shared_ptr<caching::AllocatorState> state) override;
+#if TESSALLOC_TORCH >= 216
+  void markCaptureBegin(Device /*device*/) override { ++captures_; }
+  void markCaptureEnd(Device /*device*/) override { --captures_; }
+  bool isCaptureContext(Device device) override;
+#endif
 
   // snapshots.cpp: what is held, and its history.
   caching::SnapshotInfo snapshot(Pool pool TESSALLOC_SINCE_2_11(, bool with_traces)) override;
@@ -89,9 +103,17 @@ class TorchAllocator final : public caching::CUDAAllocator {
   TESSALLOC_SINCE_2_12(Stack getContextForPointer(const void* pointer) override;)
   TESSALLOC_SINCE_2_14(bool supportsUserMetadata() override { return true; })
   TESSALLOC_SINCE_2_14(void annotateMemory(const void* pointer, const std::string& note) override;)
+#if TESSALLOC_TORCH >= 216
+  void restoreExpandableSegment(Device device, cudaStream_t stream, Pool pool, bool is_small,
+                                size_t address, size_t reserve_size, size_t segment_size,
+                                caching::Expandable_Segments_Handle_Type handle_type,
+                                const std::vector<std::pair<size_t, size_t>>& ranges) override;
+#endif
 
-  // sharing.cpp: other devices and processes.
+  // sharing.cpp: lazy clones, other devices and other processes.
   void copy_data(void* to, const void* from, size_t bytes) const override;
+  TESSALLOC_SINCE_2_16(std::optional<c10::AllocationStreamInfo> allocation_stream_info(
+                           const void* pointer) const override;)
   void enablePeerAccess(Device accessor, Device owner) override;
   cudaError_t memcpyAsync(void* to, int to_device, const void* from, int from_device, size_t bytes,
                           cudaStream_t stream, bool peer_access) override;
@@ -105,6 +127,7 @@ class TorchAllocator final : public caching::CUDAAllocator {
   static c10::DataPtr own(void* pointer, Device device);
   c10::DataPtr allocate_at(size_t bytes, void* address);
   void* allocate_on(size_t bytes, tessalloc_stream stream);
+  tessalloc_pool pool_for(tessalloc_stream stream);
   void* allocate_watched(size_t bytes, tessalloc_stream stream, tessalloc_pool pool, void* address);
   void release_watched(void* pointer);
   void release_foreign(tessalloc_status status, void* pointer);
@@ -113,6 +136,9 @@ class TorchAllocator final : public caching::CUDAAllocator {
   static void prepare_for_forks();
   void update_hooks();
   void on_miss() noexcept;
+  void read_settings();
+  void apply_settings();
+  caching::CUDAAllocator& started_stock();
   void apply_limit(Device device);
   std::vector<caching::SegmentInfo> segments_of(Device device, Pool pool);
   Device existing(Device device) const;
@@ -124,9 +150,13 @@ class TorchAllocator final : public caching::CUDAAllocator {
   History history_;
   PoolRoutes routes_;
   Uncached uncached_;
+  PlainMemory plain_;
+  TESSALLOC_SINCE_2_16(Restored restored_{*replaced_}; std::atomic<int> captures_{0};)
 
   std::mutex mutex_;
   bool observing_ = false;
+  bool maps_ = true;                   // false under segments:plain
+  std::optional<bool> last_switched_;  // expandable_segments, as last set at run time
   std::map<Device, double> fractions_;
   std::vector<caching::OutOfMemoryObserver> oom_observers_;
   TESSALLOC_SINCE_2_12(std::vector<caching::OomRejectionObserver> rejection_observers_;)

@@ -7,13 +7,15 @@
 
 #include <memory>
 
-#if TORCH_VERSION_MAJOR != 2 || TORCH_VERSION_MINOR < 10 || TORCH_VERSION_MINOR > 16
-#error "Tessalloc supports torch 2.10 to 2.16"
+// A torch newer than any below is compiled for as the newest, and then tried: tessalloc/_trial.py.
+#define TESSALLOC_TORCH (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR)
+#if TESSALLOC_TORCH < 210
+#error "Tessalloc needs torch 2.10 or later"
 #endif
 
 // 2.11: snapshots without traces, actions left out of the history, the order of segments, pools
 // that own their allocator, and turning use_on_oom off.
-#if TORCH_VERSION_MINOR >= 11
+#if TESSALLOC_TORCH >= 211
 #define TESSALLOC_SINCE_2_11(...) __VA_ARGS__
 #define TESSALLOC_BEFORE_2_11(...)
 #else
@@ -22,25 +24,32 @@
 #endif
 
 // 2.12: a live block's stack, and observers of requests over the memory fraction.
-#if TORCH_VERSION_MINOR >= 12
+#if TESSALLOC_TORCH >= 212
 #define TESSALLOC_SINCE_2_12(...) __VA_ARGS__
 #else
 #define TESSALLOC_SINCE_2_12(...)
 #endif
 
-// 2.13: allocation at an address, and each pool's reserved bytes. It also announces where a capture
-// begins and ends, which Tessalloc has no use for: on every version it asks the driver.
-#if TORCH_VERSION_MINOR >= 13
+// 2.13: allocation at an address, and each pool's reserved bytes.
+#if TESSALLOC_TORCH >= 213
 #define TESSALLOC_SINCE_2_13(...) __VA_ARGS__
 #else
 #define TESSALLOC_SINCE_2_13(...)
 #endif
 
 // 2.14: notes on live blocks. Its headers need C++20; see tessalloc/_toolchain.py.
-#if TORCH_VERSION_MINOR >= 14
+#if TESSALLOC_TORCH >= 214
 #define TESSALLOC_SINCE_2_14(...) __VA_ARGS__
 #else
 #define TESSALLOC_SINCE_2_14(...)
+#endif
+
+// 2.15 changes nothing. 2.16: lazy clones that are ordered by streams, asking whether a capture is
+// under way, segments restored from another process's snapshot, and pools of pinned memory.
+#if TESSALLOC_TORCH >= 216
+#define TESSALLOC_SINCE_2_16(...) __VA_ARGS__
+#else
+#define TESSALLOC_SINCE_2_16(...)
 #endif
 
 namespace tessalloc::torch_ext {

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tessalloc
-from helpers import gpu
+from helpers import gpu, switch_expandable
 
 torch.cuda.memory.change_current_allocator(tessalloc.torch.allocator())
 
@@ -19,6 +19,7 @@ def clean_device():
     yield
     gpu.simgpu_hold_work(0)
     gpu.simgpu_stop_failing()
+    switch_expandable(True)
     torch.cuda.memory._record_memory_history(None)
     torch.cuda.set_per_process_memory_fraction(1.0)
     torch._C._cuda_clearCublasWorkspaces()

@@ -40,3 +40,14 @@ def churn():
     kept = fill_device(12 * MIB)[::2]
     for tensor in kept + fill_device(50 * MIB):
         tensor[: MIB // 4].zero_()
+
+
+def capture(work, **options):
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, **options):
+        output = work()
+    return graph, output
+
+
+def switch_expandable(on):
+    torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{on}")

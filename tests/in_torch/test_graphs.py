@@ -6,14 +6,7 @@ import pytest
 import torch
 
 import tessalloc
-from helpers import MIB, churn, empty, fill_device, gpu, holds, pattern, since
-
-
-def capture(work, **options):
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, **options):
-        output = work()
-    return graph, output
+from helpers import MIB, capture, churn, empty, fill_device, gpu, holds, pattern, since
 
 
 def pool_bytes(pool):

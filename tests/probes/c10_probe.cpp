@@ -1,5 +1,6 @@
 // The parts of PyTorch's allocator interface that only C++ can reach.
 #include <c10/cuda/CUDACachingAllocator.h>
+#include <torch/version.h>
 
 namespace caching = c10::cuda::CUDACachingAllocator;
 
@@ -35,5 +36,13 @@ void attach_tracker(void (*track)(int action, size_t address, size_t size)) {
     track(entry.action_, entry.addr_, entry.size_);
   });
 }
+
+void set_settings(const char* text) { c10::CachingAllocator::setAllocatorSettings(text); }
+
+#if TORCH_VERSION_MAJOR > 2 || TORCH_VERSION_MINOR >= 16
+int is_capture_context(int device) {
+  return caching::isCaptureContext(static_cast<c10::DeviceIndex>(device));
+}
+#endif
 
 }  // extern "C"
