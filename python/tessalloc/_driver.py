@@ -1,4 +1,4 @@
-"""Asks NVIDIA's driver what it has. That starts no context, but a fork cannot use CUDA after it."""
+"""Asks NVIDIA's driver what it has. A fork cannot use CUDA after that."""
 
 import ctypes
 from typing import Any
@@ -33,6 +33,22 @@ def gpus() -> list[bool]:
     _call("cuInit", 0)
     devices = [_ask("cuDeviceGet", index) for index in range(_ask("cuDeviceGetCount"))]
     return [bool(_ask("cuDeviceGetAttribute", _VIRTUAL_MEMORY_ATTRIBUTE, each)) for each in devices]
+
+
+def free_bytes(index: int) -> int:
+    """Unlike the others, this starts a context. A GPU that admits none has nothing free."""
+    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    try:
+        _call("cuDevicePrimaryCtxRetain", ctypes.byref(context), _ask("cuDeviceGet", index))
+        _call("cuCtxSetCurrent", context)
+        _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    except TessallocError:
+        return 0
+    return free.value
+
+
+def can_capture() -> bool:
+    return hasattr(ctypes.CDLL("libcuda.so.1"), "cuStreamBeginCapture_v2")
 
 
 def has_gpu() -> bool:

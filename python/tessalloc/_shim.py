@@ -1,15 +1,16 @@
 """Compiles, caches and loads the C++ shims that fit the installed torch."""
 
+import contextlib
 import ctypes
 import fcntl
 import functools
 import hashlib
 import os
 import platform
-import shlex
+import re
 import subprocess
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from tessalloc import _core, _toolchain
@@ -17,11 +18,15 @@ from tessalloc._core import TessallocError
 from tessalloc.host import malloc
 
 SUPPORTED = ("2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
+CURE = f'pip install "torch=={SUPPORTED[-1]}.*"'
 _Command = Callable[[str, list[Path], Path, Path], list[str]]
-
-
-_CURE = f'pip install "torch=={SUPPORTED[-1]}.*"'
 _CPU_SOURCE = "torch_ext/cpu/cpu_allocator.cpp"
+_COMPILE_SECONDS = 900
+_SEAL_BYTES = hashlib.sha256().digest_size
+
+
+class CompileError(TessallocError):
+    """The compiler ran, and made no shim."""
 
 
 def refusal() -> str | None:
@@ -31,18 +36,26 @@ def refusal() -> str | None:
     except ModuleNotFoundError as error:
         if error.name != "torch":
             raise
-        raise TessallocError(f"torch is not installed. Run: {_CURE}") from None
+        raise TessallocError(f"torch is not installed. Run: {CURE}") from None
     if torch.version.cuda is None:
-        return f"torch {torch.__version__} is not a CUDA build. Install one: {_CURE}"
-    if ".".join(torch.__version__.split(".")[:2]) not in SUPPORTED:
+        return f"torch {torch.__version__} is not a CUDA build. Install one: {CURE}"
+    if _toolchain.release(torch.__version__) < _toolchain.release(SUPPORTED[0]):
         return (
-            f"this Tessalloc supports torch {SUPPORTED[0]} to {SUPPORTED[-1]}, "
-            f"not {torch.__version__}. Upgrade Tessalloc, or run: {_CURE}"
+            f"this Tessalloc needs torch {SUPPORTED[0]} or later, not {torch.__version__}. "
+            f"Run: {CURE}"
         )
     return None
 
 
-def _cached_path(kind: str = "torch", library: str = "libc10_cuda.so") -> Path:
+def is_untested() -> bool:
+    """Whether torch is newer than any we know, or a nightly, which lies between two releases."""
+    import torch
+
+    is_newer = _toolchain.release(torch.__version__) > _toolchain.release(SUPPORTED[-1])
+    return is_newer or bool(re.match(r"[\d.]+(a|b|rc|dev)", torch.__version__))
+
+
+def cached_path(kind: str = "torch", library: str = "libc10_cuda.so") -> Path:
     """Named for all that its binary interface depends on, so a stale build is never loaded."""
     import torch
 
@@ -67,7 +80,7 @@ def as_one_source() -> str:
 
 def _compiler(version: str, includes: list[Path], output: Path) -> list[str]:
     return [
-        *shlex.split(os.environ.get("CXX") or "c++"),
+        *_toolchain.compiler(),
         *_toolchain.compile_flags(version),
         *("-shared", "-fvisibility=hidden", "-o", str(output)),
         *(f"-isystem{folder}" for folder in includes),
@@ -101,29 +114,60 @@ def _compile(command_for: _Command, source: str, output: Path) -> None:
     command = command_for(torch.__version__, *folders, output)
     command.append(f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}")
     cure = "Install g++ 11 or later, or name a C++20 compiler in CXX"
+    failed = f"compiling for torch {torch.__version__} failed"
+    output.unlink(missing_ok=True)
     try:
         result = subprocess.run(
-            command, input=source, capture_output=True, text=True, errors="replace"
+            command,
+            input=source,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=_COMPILE_SECONDS,
         )
     except OSError as error:
         raise TessallocError(f"cannot run the compiler {command[0]}: {error}. {cure}") from None
-    if result.returncode != 0:
-        raise TessallocError(
-            f"compiling for torch {torch.__version__} failed. {cure}.\n{result.stderr[-4000:]}"
-        )
+    except subprocess.TimeoutExpired:
+        raise CompileError(f"{failed}: it took over {_COMPILE_SECONDS} seconds") from None
+    if result.returncode != 0 or not output.exists():
+        advice = "" if is_untested() else f". {cure}."  # or the headers are the likelier cause
+        raise CompileError(f"{failed}{advice}\n{result.stderr[-4000:]}")
+
+
+def _seal(path: Path) -> None:
+    """Appends a digest, which the loader ignores. Loading a truncated library is a crash."""
+    content = path.read_bytes()
+    path.write_bytes(content + hashlib.sha256(content).digest())
+
+
+def _is_whole(path: Path) -> bool:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return False
+    return hashlib.sha256(content[:-_SEAL_BYTES]).digest() == content[-_SEAL_BYTES:]
+
+
+@contextlib.contextmanager
+def alone_with(path: Path) -> Iterator[None]:
+    """One rank makes this file of the cache, and the others wait."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.with_name(f"{path.name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def _compile_unless_cached(path: Path, command_for: _Command, source: str) -> Path:
-    if path.exists():
+    if _is_whole(path):
         return path
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.with_suffix(".lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)  # one rank compiles, the others wait
-            if not path.exists():
-                print(f"tessalloc: compiling {path.name}, once", file=sys.stderr, flush=True)
+        with alone_with(path):
+            if not _is_whole(path):
+                when = "again, since the cached file is damaged" if path.exists() else "once"
+                print(f"tessalloc: compiling {path.name}, {when}", file=sys.stderr, flush=True)
                 partial = path.with_suffix(".partial")
                 _compile(command_for, source, partial)
+                _seal(partial)
                 partial.replace(path)
     except OSError as error:
         raise TessallocError(
@@ -136,12 +180,12 @@ def build() -> Path:
     """The shim for the installed torch's GPUs, compiled first unless it is cached."""
     if reason := refusal():
         raise TessallocError(reason)
-    return _compile_unless_cached(_cached_path(), compile_command, as_one_source())
+    return _compile_unless_cached(cached_path(), compile_command, as_one_source())
 
 
 def _build_for_cpu() -> Path:
     source = _core.packaged(_CPU_SOURCE).read_text()
-    return _compile_unless_cached(_cached_path("cpu", "libc10.so"), _cpu_command, source)
+    return _compile_unless_cached(cached_path("cpu", "libc10.so"), _cpu_command, source)
 
 
 def build_all() -> list[Path]:
@@ -157,13 +201,18 @@ def _open(path: Path) -> ctypes.CDLL:
         raise TessallocError(f"{error}. Delete {path}, and it will be compiled again") from None
 
 
+def load_from(path: Path) -> ctypes.CDLL:
+    _core.library()
+    shim = _open(path)
+    shim.tessalloc_torch_install.argtypes = [ctypes.c_void_p, ctypes.c_int, ctypes.c_int]
+    shim.tessalloc_torch_core.restype = ctypes.c_void_p
+    shim.tessalloc_torch_settings.restype = ctypes.c_char_p
+    return shim
+
+
 @functools.cache
 def load() -> ctypes.CDLL:
-    _core.library()
-    shim = _open(build())
-    shim.tessalloc_torch_install.argtypes = [ctypes.c_void_p, ctypes.c_int]
-    shim.tessalloc_torch_core.restype = ctypes.c_void_p
-    return shim
+    return load_from(build())
 
 
 def serve_cpu_tensors() -> None:

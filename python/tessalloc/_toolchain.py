@@ -1,6 +1,8 @@
 """Where the headers and libraries for compiling against the installed torch are."""
 
 import os
+import re
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -27,9 +29,18 @@ def torch_include_dirs() -> list[Path]:
     return [include, include / "torch/csrc/api/include"]
 
 
+def release(torch_version: str) -> tuple[int, ...]:
+    """(2, 17) for "2.17.0", "2.17.0.dev20270101+cu132" or "2.17a0+git1234567"."""
+    return tuple(map(int, re.findall(r"\d+", torch_version)[:2]))
+
+
+def compiler() -> list[str]:
+    return shlex.split(os.environ.get("CXX", "")) or ["c++"]
+
+
 def compile_flags(torch_version: str) -> list[str]:
     """For the shim, but for its folders and libraries. torch's headers need C++20 from 2.14."""
-    standard = 20 if tuple(map(int, torch_version.split(".")[:2])) >= (2, 14) else 17
+    standard = 20 if release(torch_version) >= (2, 14) else 17
     return [f"-std=c++{standard}", "-O2", "-DNDEBUG", "-fPIC", "-fno-plt"]
 
 

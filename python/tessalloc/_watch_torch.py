@@ -15,6 +15,9 @@ from tessalloc._loaders import Loaders
 from tessalloc._passes import Passes
 
 _passes = Passes()
+_is_compiling = (  # which moved to torch.compiler in 2.3
+    getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
+)
 _loaders = Loaders(_passes, torch.is_grad_enabled, "_index_queues", endless=True)
 
 
@@ -23,12 +26,12 @@ class _Steps:
         self._began: set[int] = set()
 
     def before(self, optimizer: object, *_: object) -> None:
-        if not torch.compiler.is_compiling():
+        if not _is_compiling():
             self._began.add(id(optimizer))
 
     def after(self, optimizer: object, *_: object) -> None:
         # A subclass that calls its base's step runs the hooks twice.
-        if torch.compiler.is_compiling() or id(optimizer) not in self._began:
+        if _is_compiling() or id(optimizer) not in self._began:
             return
         self._began.remove(id(optimizer))
         _passes.note_optimizer_step(optimizer)

@@ -8,10 +8,11 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from tessalloc import _core, _driver, _shim, launch, paddle
+from tessalloc import _core, _driver, _shim, _trial, launch, paddle
 from tessalloc._core import TessallocError
 from tessalloc._sizes import format_size
 from tessalloc.host import diagnosis, malloc, sampling
+from tessalloc.torch import OTHER_BACKEND
 
 OK, WARNING, PROBLEM = "ok", "warning", "problem"
 _FEW_DESCRIPTORS = 1024
@@ -53,10 +54,21 @@ def _torch() -> Iterator[Finding]:
     except Exception as error:
         yield Finding(PROBLEM, "framework", f"importing torch fails: {error}. Install it again")
         return
+    name = f"torch {torch.__version__}, CUDA {torch.version.cuda}"
     if refusal := _shim.refusal():
         yield Finding(WARNING, "framework", f"only the host tools work: {refusal}")
+    elif failure := _trial.try_again():
+        text = f"only the host tools work, since {failure.reason}\n{failure.details}".strip()
+        yield Finding(WARNING if failure.sees_no_gpu else PROBLEM, "framework", text)
+        return
+    elif _shim.is_untested():
+        yield Finding(OK, "framework", f"{name}, which is untested but passed the self-check")
     else:
-        yield Finding(OK, "framework", f"torch {torch.__version__}, CUDA {torch.version.cuda}")
+        yield Finding(OK, "framework", name)
+    if not refusal and torch.cuda.get_allocator_backend() == OTHER_BACKEND:
+        text = f"`tessalloc run` leaves the GPUs to backend:{OTHER_BACKEND}"
+        cure = "Take it out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF"
+        yield Finding(WARNING, "backend", f"{text}. {cure}")
     try:
         built = _shim.build_all()
         if not refusal:
@@ -73,8 +85,7 @@ def _frameworks() -> Iterator[Finding]:
     if importlib.util.find_spec("torch"):
         yield from _torch()
     elif not build:
-        cure = f'Run: pip install "torch=={_shim.SUPPORTED[-1]}.*"'
-        yield Finding(WARNING, "framework", f"none is installed. {cure}")
+        yield Finding(WARNING, "framework", f"none is installed. Run: {_shim.CURE}")
 
 
 def _jemalloc() -> Iterator[Finding]:

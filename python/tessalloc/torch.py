@@ -1,17 +1,26 @@
 """Puts PyTorch on Tessalloc. torch is imported only when one of these functions is called."""
 
-import functools
-import os
-import sys
-from collections.abc import Callable
 from typing import Any
 
-from tessalloc import _core, _driver, _shim, launch, progress
+from tessalloc import (
+    _core,
+    _driver,
+    _nccl,
+    _notices,
+    _segments,
+    _shim,
+    _tickets,
+    _trial,
+    launch,
+    progress,
+)
 from tessalloc._core import TessallocError
 from tessalloc.host import malloc
 
+OTHER_BACKEND = "cudaMallocAsync"
 _installed_settings: str | None = None  # of the allocator for GPUs
 _host_is_installed = False
+_left_to_torch: str | None = None  # why `tessalloc run` has left the GPUs to PyTorch's allocator
 
 
 class Allocator:
@@ -32,7 +41,7 @@ class Allocator:
 def allocator(**settings: object) -> Allocator:
     """Tessalloc, for `torch.cuda.memory.change_current_allocator`."""
     text = _core.settings_text(settings)
-    _shim.load()
+    _load_shim()
     return Allocator(text)
 
 
@@ -42,11 +51,23 @@ def install(**settings: object) -> None:
     `settings` override TESSALLOC_CONF key by key. Calling it again is harmless.
     """
     text = _core.settings_text(settings)
-    if _host_is_installed and not text:  # and so an earlier device="off" stands
+    # An earlier device="off" stands, but a fallback of `tessalloc run` does not.
+    if _host_is_installed and not text and (is_installed() or not _left_to_torch):
         return
     if _core.switches(text).device:
         _install_for_gpus_if_any(text)
     _install_for_host(text)
+
+
+def install_at_import() -> None:
+    """For `tessalloc run`, whose script has not asked for Tessalloc and can do without it."""
+    global _left_to_torch
+    if _core.switches().device and _shim.refusal() is None:
+        _left_to_torch = _reason_to_stand_back()
+    if _left_to_torch is None:
+        return install()
+    _notices.warn_once(f"only the host tools are on, since {_left_to_torch}")
+    return _install_for_host("")
 
 
 def is_installed() -> bool:
@@ -64,12 +85,22 @@ def stats(device: int | None = None) -> dict[str, int]:
     return _core.stats(_shim.load().tessalloc_torch_core(), device)
 
 
-def _warn_once(text: str) -> None:
-    """For the whole job, whose workers and ranks would all say the same."""
-    said = os.environ.get("TESSALLOC_SAID", "")
-    if text not in said:
-        os.environ["TESSALLOC_SAID"] = said + text
-        print(f"tessalloc: warning: {text}", file=sys.stderr)
+def _reason_to_stand_back() -> str | None:
+    import torch
+
+    if torch.cuda.get_allocator_backend() == OTHER_BACKEND:
+        return (
+            f"PyTorch's settings ask for backend:{OTHER_BACKEND}. For Tessalloc's allocator, take "
+            "that out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF"
+        )
+    failure = _trial.failure()
+    return failure.reason if failure else None
+
+
+def _load_shim() -> Any:
+    if _shim.refusal() is None and (failure := _trial.failure()):
+        raise TessallocError(f"{failure.reason}\n{failure.details}".strip())
+    return _shim.load()
 
 
 def _install_for_gpus_if_any(settings: str) -> None:
@@ -77,13 +108,17 @@ def _install_for_gpus_if_any(settings: str) -> None:
     import torch
 
     if refusal is None:
-        _install_for_gpus(settings)
+        failure = _trial.failure()
+        if failure and failure.sees_no_gpu:
+            _notices.warn_once(f"only the host tools are on, since {failure.reason}")
+        else:
+            _install_for_gpus(settings)
     elif torch.version.cuda is None:
-        _warn_once("this torch has no CUDA, so only the host tools are on")
+        _notices.warn_once("this torch has no CUDA, so only the host tools are on")
     elif _driver.has_gpu():
         raise TessallocError(f"{refusal}. For the host tools alone, set TESSALLOC_CONF=device:off")
     else:
-        _warn_once(f"only the host tools are on: {refusal}")
+        _notices.warn_once(f"only the host tools are on: {refusal}")
 
 
 def _install_for_host(settings: str) -> None:
@@ -93,31 +128,41 @@ def _install_for_host(settings: str) -> None:
         return
     _shim.refusal()  # raises if there is no torch at all
     _host_is_installed = True
+    _tickets.accept(_receive_ticket)
     try:
         from tessalloc import _watch_torch
 
         _watch_torch.begin()
     except (ImportError, AttributeError) as error:
-        _warn_once(f"steps and epochs cannot be seen in this torch: {error}")
+        _notices.warn_once(f"steps and epochs cannot be seen in this torch: {error}")
         return
-    if _core.switches(settings).jemalloc and malloc.is_stock():
+    if _core.switches(settings).jemalloc and malloc.is_stock() and not _trial.has_failed():
         try:
             _shim.serve_cpu_tensors()
         except TessallocError as error:
-            _warn_once(f"CPU tensors stay on the C library's malloc: {error}")
+            _notices.warn_once(f"CPU tensors stay on the C library's malloc: {error}")
 
 
 def _install_for_gpus(settings: str) -> None:
     global _installed_settings
     if _installed_settings is not None and not settings:
         return
-    shim = _shim.load()
+    shim = _load_shim()
+    import torch
+
+    replaced = torch.cuda.get_allocator_backend()
     core = _core.create(settings)
     launch.record_if_asked(core)
-    if shim.tessalloc_torch_install(core, _core.switches(settings).pinned):
+    pinned, maps = _core.switches(settings).pinned, _segments.are_mapped(settings)
+    if shim.tessalloc_torch_install(core, pinned, maps):
         progress.report_to(core)
-        if _installed_settings is None and not launch.covers_children():
-            _send_tickets()
+        if _installed_settings is None:
+            _tickets.accept(_receive_ticket)
+            _tickets.send(receivers_are_covered=launch.covers_children())
+            _complete_settings_text(shim)
+            _announce(replaced)
+        if torch.distributed.is_available() and torch.distributed.is_nccl_available():
+            _nccl.protect_captured_collectives(settings)
         _installed_settings = settings
         return
     _core.library().tessalloc_destroy(core)
@@ -134,34 +179,38 @@ def _install_for_gpus(settings: str) -> None:
         )
 
 
-class _Ticket(bytes):
-    """A shared tensor's handle, which only Tessalloc can open. A spawned child does not repeat the
-    `install()` under its parent's `__main__` guard, so unpickling this does."""
+def _announce(replaced_backend: str) -> None:
+    import torch
 
-    def __reduce__(self) -> tuple[Callable[[bytes], bytes], tuple[bytes]]:
-        return _receive_ticket, (bytes(self),)
+    if _shim.is_untested():
+        _notices.say_once(f"torch {torch.__version__} is untested, but passed the self-check")
+    if replaced_backend == OTHER_BACKEND:
+        _notices.warn_once(f"Tessalloc was installed in place of backend:{OTHER_BACKEND}")
+
+
+def _complete_settings_text(shim: Any) -> None:
+    """For libraries that read the settings, switch expandable_segments off, and put them back."""
+    import torch
+
+    name = "_accelerator_getAllocatorSettings"  # which the oldest versions lack
+
+    def settings_text() -> str:
+        text: bytes = shim.tessalloc_torch_settings()
+        return text.decode(errors="replace")
+
+    if hasattr(torch._C, name):
+        setattr(torch._C, name, settings_text)
 
 
 def _receive_ticket(ticket: bytes) -> bytes:
+    """Pickles name this function. A spawned child does not repeat the `install()` under its
+    parent's `__main__` guard, so this does."""
     try:
-        _install_for_gpus("")
+        if not is_installed():
+            if _left_to_torch or not _core.switches().device:
+                reason = _left_to_torch or "TESSALLOC_CONF has device:off"
+                raise TessallocError(f"it is off in this process, since {reason}")
+            _install_for_gpus("")
     except TessallocError as error:
-        raise TessallocError(
-            f"this CUDA tensor comes from a process on Tessalloc, and needs it here too: {error}"
-        ) from None
+        raise TessallocError(f"{_tickets.CAUSE}: {error}. {_tickets.SENDERS_CURE}") from None
     return ticket
-
-
-def _send_tickets() -> None:
-    import torch
-
-    share: Callable[..., Any] = torch.UntypedStorage._share_cuda_
-
-    @functools.wraps(share)
-    def share_ticket(storage: torch.UntypedStorage) -> tuple[Any, ...]:
-        device, handle, *rest = share(storage)
-        if handle and _core.library().tessalloc_is_ticket(handle, len(handle)):
-            handle = _Ticket(handle)
-        return device, handle, *rest
-
-    torch.UntypedStorage._share_cuda_ = share_ticket  # type: ignore[method-assign, assignment]

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -86,6 +87,42 @@ def test_a_child_that_did_not_install_and_a_producer_that_has_gone(python_on_gpu
                 pickle.loads(too_late)
     """
     succeeded(python_on_gpu(source))
+
+
+def test_a_receiver_without_tessalloc_is_told_the_cause_and_the_cure(script):
+    receiver = script(
+        """
+        import pickle, sys, torch
+        sys.modules["tessalloc"] = None  # as if it were not installed
+        for sent in pickle.load(sys.stdin.buffer):
+            try:
+                pickle.loads(sent)
+            except Exception as error:
+                print(error)
+        """,
+        "receiver.py",
+    )
+    sender = script(f"""
+        import io, os, pickle, subprocess, sys, torch, tessalloc
+        from multiprocessing.reduction import ForkingPickler
+
+        class OnlyTorch(pickle.Unpickler):
+            def find_class(self, module, name):
+                assert module.startswith("torch.") or name in ("bytes", "encode"), (module, name)
+                return super().find_class(module, name)
+
+        tensor = torch.tensor([1, 2]).cuda()
+        handle = tensor.untyped_storage()._share_cuda_()[1]
+        assert OnlyTorch(io.BytesIO(pickle.dumps(handle))).load() == handle
+        sent = [bytes(ForkingPickler.dumps(tensor, protocol)) for protocol in (2, 5)]
+        tessalloc._tickets.send(receivers_are_covered=False)  # as install() does
+        sent.append(bytes(ForkingPickler.dumps(tensor)))
+        del os.environ["PYTHONPATH"]
+        subprocess.run([sys.executable, "{receiver}"], input=pickle.dumps(sent), check=True)
+    """)
+    lines = succeeded(cli("run", sender, env=simgpu.environment())).splitlines()
+    told = "comes from a process on Tessalloc.*install the tessalloc package.*segments:plain"
+    assert [bool(re.search(told, line)) for line in lines] == [True] * 3, lines
 
 
 def test_a_device_that_cannot_export_names_the_cure(python_on_gpu):

@@ -78,8 +78,8 @@ def test_each_obstacle_to_the_shim_names_its_cure(python_on_gpu, tmp_path):
         os.environ["TESSALLOC_CACHE_DIR"] = "/dev/null/shims"
         refused("TESSALLOC_CACHE_DIR")
         os.environ["TESSALLOC_CACHE_DIR"] = "{tmp_path}"
-        tessalloc._shim._cached_path().write_text("damaged")
-        refused("Delete")
+        os.environ["CXX"] = "true"
+        refused("compiling for torch .* failed")
     """
     succeeded(python_on_gpu(source))
 

@@ -30,7 +30,8 @@ def _import_tessalloc() -> ModuleType:
 def _install() -> None:
     tessalloc = _import_tessalloc()
     try:
-        tessalloc.install()
+        # That environment may have its own, older Tessalloc.
+        getattr(tessalloc.torch, "install_at_import", tessalloc.install)()
     except (tessalloc.TessallocError, ValueError) as error:
         # Not an Exception: `try: import torch` must not let the job run on without Tessalloc.
         raise SystemExit(f"tessalloc: error: {error}") from None
