@@ -1,6 +1,7 @@
-"""Compiles and links the shim for each torch version given, from its wheel's headers and libraries.
-Installing each with its CUDA libraries would take 7 GiB."""
+"""Compiles the shim for each torch version given, and looks for its symbols in that wheel.
+Installing each with its CUDA libraries would take 7 GiB, and unpacking torch's own over 1 GiB."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -10,38 +11,54 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from simgpu import ROOT
-from tessalloc import _shim, _toolchain
+from tessalloc import _shim
+
+LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
+HEAD_BYTES = 16 << 20  # a library begins with the names of its dynamic symbols
+TORCH_SYMBOL = re.compile(r"_Z[A-Z]*(3c10|2at|5torch)")
 
 
 def unpacked(version):
-    folder = ROOT / "build" / f"headers-{version}"
+    folder = ROOT / "build" / f"interface-{version}"
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             download = ("download", "-q", "--no-deps", "-d", scratch, f"torch=={version}")
             subprocess.run([sys.executable, "-m", "pip", *download], check=True)
             with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as wheel:
-                wanted = ("torch/include/", "torch/lib/libc10", "torch/lib/libtorch_cuda.so")
-                wanted += ("torch/lib/libtorch_cpu.so",)
-                wheel.extractall(
-                    scratch, [name for name in wheel.namelist() if name.startswith(wanted)]
+                # The shim uses no operator, and their headers are most of the files.
+                wanted = re.compile(r"torch/include/(?!ATen/ops/)")
+                wheel.extractall(scratch, filter(wanted.match, wheel.namelist()))
+                heads = (
+                    wheel.open(f"torch/lib/lib{name}.so").read(HEAD_BYTES) for name in LIBRARIES
                 )
+                Path(scratch, "torch/symbols").write_bytes(b"".join(heads))
             shutil.move(Path(scratch, "torch"), folder)
     return folder
 
 
+def missing_symbols(built, folder):
+    listed = subprocess.run(["nm", "-u", built], capture_output=True, text=True, check=True).stdout
+    needed = list(filter(TORCH_SYMBOL.match, re.findall(r" U (\S+)", listed)))
+    assert needed, "nm found no use of torch"
+    present = (folder / "symbols").read_bytes()
+    return [name for name in needed if name.encode() + b"\0" not in present]
+
+
 def compiles(version):
     folder = unpacked(version)
+    built = folder / "shim.o"
     includes = [folder / "include", folder / "include/torch/csrc/api/include"]
-    command = _shim.compile_command(version, includes, folder / "lib", folder / "shim.so")
+    command = _shim.compile_command(version, includes, folder, built)
     # A pure virtual function that is not overridden, or a symbol that has moved, must fail here.
-    strict = ["-O0", "-Wall", "-Wextra", "-Werror", "-Wl,--no-undefined", *map(str, runtime)]
-    status = subprocess.run(
-        [*command, "-xnone", *strict], input=_shim.as_one_source(), text=True
-    ).returncode
-    print(f"torch {version}: {'FAILED' if status else 'compiles'}")
-    return status == 0
+    strict = ["-c", "-O0", "-Wall", "-Wextra", "-Werror"]
+    if subprocess.run([*command, *strict], input=_shim.as_one_source(), text=True).returncode:
+        faults = ["compiling"]
+    else:
+        faults = missing_symbols(built, folder)
+    print(f"torch {version}:", f"FAILED at {', '.join(faults)}" if faults else "compiles")
+    return not faults
 
 
-runtime = list(_toolchain.cuda_include_dirs()[0].parent.glob("lib*/libcudart.so.*"))[:1]
-with ThreadPoolExecutor(2) as threads:
-    sys.exit(not all(list(threads.map(compiles, sys.argv[1:]))))
+if __name__ == "__main__":
+    with ThreadPoolExecutor(2) as threads:
+        sys.exit(not all(list(threads.map(compiles, sys.argv[1:]))))

@@ -161,7 +161,7 @@ def test_a_shared_graph_pool_holds_both_kinds_for_as_long_as_its_graphs_live():
     bystanders = [pattern(8 * MIB, 9).cuda() for _ in range(4)]
     second.replay()
     assert holds(plain, 1) and all(holds(tensor, 9) for tensor in bystanders)
-    del second, source, mapped, plain, bystanders
+    second = source = mapped = plain = bystanders = None
     assert len(fill_device(100 * MIB)) == 10
 
 

@@ -215,5 +215,5 @@ def test_a_damaged_shim_is_compiled_again(monkeypatch, compiler, real_shim, tmp_
 
     path.write_bytes(b"")
     monkeypatch.setenv("CXX", "false")
-    with pytest.raises(TessallocError, match="compiling for torch .* failed"):
+    with pytest.raises(TessallocError, match=r"compiling for torch .* failed"):
         build()
