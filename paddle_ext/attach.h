@@ -29,7 +29,8 @@ inline tessalloc_allocator* core = nullptr;
 // Whether Paddle's cache has been taken out. Until then every replacement only passes the call on.
 inline std::atomic<bool> serving{false};
 
-// phi::Place, and its subclass GPUPlace.
+// phi::Place, and its subclass GPUPlace. Some replacements take it by value, so paddle.py checks it
+// against the wheel's own header before this library is loaded.
 struct Place {
   int8_t device;
   int8_t type;

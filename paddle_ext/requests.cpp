@@ -54,6 +54,12 @@ void note_cache(const Allocator* cache, const SharedAllocator& below, bool is_or
   }
 }
 
+bool will_be_left_out(const Allocator* cache) {
+  const bool can_serve = serving || !missing_symbol();
+  const std::lock_guard lock(fork_safe_mutex<Chains>());
+  return can_serve && chains().below_cache.count(cache) != 0;
+}
+
 void leave_cache_out(const Allocator* above, SharedAllocator& cache, bool for_graph) {
   const bool can_serve = serving || !missing_symbol();
   const std::lock_guard lock(fork_safe_mutex<Chains>());
@@ -147,6 +153,12 @@ REPLACE(NEW_AUTO_GROWTH_3, void, new_cache_3, Allocator* self, SharedAllocator& 
         size_t alignment, size_t chunk_size, bool frees_chunks, int padding) {
   note_cache(self, below, frees_chunks && padding == 0);
   paddles_new_cache_3(self, below, alignment, chunk_size, frees_chunks, padding);
+}
+
+// FLAGS_large_pool_pre_alloc_in_mb and its small twin fill the cache before the rest of the chain
+// is built. Paddle keeps the cache alive, so nothing could ever use that memory.
+REPLACE(PREALLOCATE_3, void, preallocate, Allocator* self) {
+  if (!will_be_left_out(self)) paddles_preallocate(self);
 }
 
 REPLACE(NEW_STREAM_SAFE, void, new_stream_safe, Allocator* self, SharedAllocator& below,

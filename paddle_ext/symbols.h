@@ -9,6 +9,7 @@
   ALLOCATION "26AutoGrowthBestFitAllocatorC1ERKSt10shared_ptrINS1_9AllocatorEEmmb"
 #define NEW_AUTO_GROWTH_3 \
   ALLOCATION "26AutoGrowthBestFitAllocatorC1ESt10shared_ptrINS1_9AllocatorEEmmbi"
+#define PREALLOCATE_3 ALLOCATION "26AutoGrowthBestFitAllocator8PreAllocEv"
 #define NEW_STREAM_SAFE \
   ALLOCATION            \
   "23StreamSafeCUDAAllocatorC1ESt10shared_ptrINS1_9AllocatorEEN3phi8GPUPlaceEP11CUstream_stb"

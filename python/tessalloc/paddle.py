@@ -16,11 +16,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from tessalloc import _core, launch, progress
+from tessalloc import _core, _nccl, _notices, launch, progress
 from tessalloc._core import TessallocError
 
 _NOT_INSTALLED = "Paddle is not installed. Run: pip install paddlepaddle-gpu"
 _UNSUPPORTED = "Tessalloc supports Paddle 2.4 to 3, not {}"
+# The data members of phi::Place, as paddle_ext/attach.h copies them.
+_PLACE = [("int8_t", "device"), ("AllocationType", "alloc_type_"), ("size_t", "device_type_id_")]
+_PLACE_HEADER = "include/paddle/phi/common/place.h"
 # Each of these values takes Paddle off the cache that Tessalloc replaces.
 _OTHER_ALLOCATORS = (
     ("allocator_strategy", "naive_best_fit"),
@@ -44,8 +47,25 @@ class Build:
 
     @property
     def is_supported(self) -> bool:
-        numbers = tuple(map(int, re.findall(r"\d+", self.version)[:2]))
-        return (2, 4) <= numbers < (4, 0) and self.library is not None
+        return (2, 4) <= self.release < (4, 0) and self.library is not None
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:2]))
+
+    def layout_problem(self) -> str | None:
+        """Why the adapter's copy of phi::Place may not be this build's."""
+        header = (self.library or Path("missing/libpaddle.so")).parents[1] / _PLACE_HEADER
+        if not header.exists():
+            is_known = self.release <= (3, 3)
+            return None if is_known else f"Paddle {self.version} comes without {_PLACE_HEADER}"
+        text = re.sub(r"//.*", "", header.read_text(errors="replace"))
+        place = re.search(r"(?ms)^class (?:\w+ )?Place \{(.*?)^\};", text)
+        body = place[1] if place else ""
+        members = re.findall(r"(?m)^  (\w[^(){};=\n]*) (\w+)(?:\{.*\}| = .*|\[.*\])?;", body)
+        if members == _PLACE and "virtual" not in body and "AllocationType : int8_t" in text:
+            return None
+        return f"Paddle {self.version} lays phi::Place out in a way that Tessalloc does not know"
 
 
 @dataclass(frozen=True)
@@ -84,7 +104,7 @@ def refusal() -> str | None:
     if not build.is_supported:
         return _UNSUPPORTED.format(build.version)
     return (
-        None
+        build.layout_problem()
         if build.has_cuda
         else f"Paddle {build.version} has no CUDA, so only the host tools work"
     )
@@ -143,7 +163,8 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
         yield
         return
     wants_gpu = build.has_cuda and _core.switches(settings).device
-    if wants_gpu and build.is_supported and _attachment is None:
+    problem = build.layout_problem() if wants_gpu and build.is_supported else None
+    if wants_gpu and build.is_supported and not problem and _attachment is None:
         _attachment = _load_adapter(build, settings)
     _has_begun = True
     try:
@@ -157,7 +178,9 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
     from tessalloc import _watch_paddle
 
     _watch_paddle.begin()
-    if _attachment:
+    if problem:
+        _give_up(problem)
+    elif _attachment:
         _begin_on_gpu(_attachment, build)
 
 
@@ -181,6 +204,14 @@ def _begin_on_gpu(attachment: _Attachment, build: Build) -> None:
     progress.report_to(attachment.core, "paddle")
     _check_service()
     atexit.register(_check_service)  # a script may set a flag later
+    if _obstacle:
+        return
+    _nccl.protect_captured_collectives(attachment.settings)
+    if build.release >= (3, 0):
+        _notices.warn_once(
+            f"Tessalloc has never been run with a GPU build of Paddle {build.version}, only "
+            "checked against its functions. TESSALLOC_CONF=device:off keeps Paddle's own allocator"
+        )
 
 
 def _check_service() -> None:

@@ -153,5 +153,53 @@ def test_paddle_3_declares_every_function_as_the_adapter_names_it(tmp_path):
         "-D", "--defined-only", BUILD.library, INCLUDE.parent / "libs/libphi_core.so"
     )
     wanted = adapters_symbols()
-    assert len(wanted) == 20
+    assert len(wanted) == 21
     assert wanted - declared - exported == set()
+
+
+def test_a_cache_that_is_left_out_preallocates_nothing(script, tmp_path):
+    core, library = INCLUDE.parent / "libs/libphi_core.so", tmp_path / "libfills.so"
+    absent = adapters_symbols() - symbols("-D", "--defined-only", core)
+    stubs = [f"-Wl,--defsym={name}=never_called" for name in absent]
+    source = Path(__file__).with_name("fills_a_cache.cc")
+    options = ("-std=c++17", "-w", "-shared", "-fPIC", f"-I{INCLUDE}", f"-Wl,-rpath,{core.parent}")
+    succeeded(run("c++", *options, source, core, *stubs, "-o", library))
+    path = script("""
+        import ctypes, sys
+        from tessalloc import _core
+
+        if sys.argv[2] == "attached":
+            path = _core.packaged("lib/libtessalloc_paddle.so")
+            ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL).tessalloc_paddle_attach(
+                None, sys.argv[1].encode()
+            )
+        library = ctypes.CDLL(sys.argv[1])
+        for pool, mib in (("small", 2), ("large", 20)):
+            flag = f"_ZN12paddle_flags32FLAGS_{pool}_pool_pre_alloc_in_mbE"
+            ctypes.c_uint64.in_dll(library, flag).value = mib
+        print(*(library.preallocated_bytes(is_for_graph) >> 20 for is_for_graph in (False, True)))
+    """)
+    assert succeeded(run(sys.executable, path, library, "stock")).split() == ["22", "22"]
+    assert succeeded(run(sys.executable, path, library, "attached")).split() == ["0", "22"]
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("  int8_t device{0};", "  int16_t device{0};"),
+        ("  size_t device_type_id_;", "  size_t device_type_id_;\n  std::string name_;"),
+        ("AllocationType : int8_t", "AllocationType : int"),
+        ("  std::string DebugString", "  virtual std::string DebugString"),
+    ],
+)
+def test_another_layout_of_a_place_is_refused(tmp_path, old, new):
+    assert BUILD.layout_problem() is None
+    build = tessalloc.paddle.Build("3.9.0", True, tmp_path / "base/libpaddle.so")
+    assert "comes without" in build.layout_problem()
+    header = tmp_path / "include/paddle/phi/common/place.h"
+    header.parent.mkdir(parents=True)
+    text = (INCLUDE / "paddle/phi/common/place.h").read_text()
+    header.write_text(text)
+    assert build.layout_problem() is None
+    header.write_text(text.replace(old, new))
+    assert "phi::Place" in build.layout_problem()

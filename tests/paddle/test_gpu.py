@@ -96,6 +96,31 @@ def test_an_unknown_version_is_named_and_left_caching(script):
     assert "not 4.0.0, so Paddle keeps its own allocator" in result.stderr
 
 
+def test_an_unknown_layout_is_named_and_the_adapter_is_not_loaded(script):
+    pretence = """
+    import tessalloc
+    tessalloc.paddle._PLACE.pop()
+    tessalloc.paddle.install()
+    assert "libtessalloc_paddle" not in open("/proc/self/maps").read()
+    """
+    result = run(sys.executable, script(pretence + COUNT_MALLOCS), env=environment())
+    assert int(succeeded(result)) == 1
+    assert "phi::Place" in result.stderr and "keeps its own allocator" in result.stderr
+
+
+def test_paddle_3_is_served_with_a_warning_and_nccl_registers_nothing_in_graphs(script):
+    pretence = """
+    import dataclasses, os, tessalloc
+    build = dataclasses.replace(tessalloc.paddle.find(), version="3.3.1")
+    tessalloc.paddle.find = lambda: build
+    tessalloc.paddle.install()
+    assert os.environ["NCCL_GRAPH_REGISTER"] == "0"
+    """
+    result = run(sys.executable, script(pretence + COUNT_MALLOCS), env=environment())
+    assert int(succeeded(result)) == 0
+    assert result.stderr.count("never been run with a GPU build of Paddle 3.3.1") == 1
+
+
 def test_a_bad_setting_stops_the_import(script):
     path = script("""
         import os
