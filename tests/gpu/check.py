@@ -24,6 +24,7 @@ class Session:
         self.rehearsal = rehearsal
         self.deadline = time.monotonic() + seconds
         self.environment = simgpu.environment(devices=2) if rehearsal else {}
+        self.computing = simgpu.environment(computing=1) if rehearsal else {}
         self.failed = False
 
     def report(self, peer, *arguments, **variables):
@@ -53,11 +54,17 @@ def check_aliases(session):
 
 def check_contents(session):
     found = session.report(TESSALLOC, HERE / "contents.py")
-    stressed = found["remapped_bytes"] > 0 and found["stream_waits"] > 0
+    stressed = found["remapped_bytes"] > 0 and found["host_waits"] > 0
     session.judge("pages were remapped under busy streams", stressed, found, needs_arithmetic=False)
     session.judge(
         "contents survive it", found["wrong_tensors"] == 0, f"{found['wrong_tensors']} wrong"
     )
+
+
+def check_streams(session):
+    found = session.report(TESSALLOC, HERE / "streams.py", **session.computing)
+    for claim, holds in found.items():
+        session.judge("the rule for streams", holds, claim, needs_arithmetic=False)
 
 
 def check_losses(session):
@@ -179,6 +186,7 @@ def main():
     checks = (
         check_aliases,
         check_contents,
+        check_streams,
         check_losses,
         check_spill,
         check_features,

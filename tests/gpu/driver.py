@@ -1,4 +1,4 @@
-"""The driver's virtual memory calls on device 0, with no allocator in between."""
+"""The driver's calls on device 0, with no allocator in between."""
 
 import ctypes
 
@@ -7,6 +7,8 @@ import torch
 _u64 = ctypes.c_uint64
 _PINNED = _DEVICE = 1
 _READ_WRITE = 3
+_NON_BLOCKING = _THREAD_LOCAL = 1
+_DISABLE_TIMING = 2
 _PROPERTIES = (ctypes.c_int * 8)(_PINNED, 0, _DEVICE, 0)
 _ACCESS = (ctypes.c_int * 3)(_DEVICE, 0, _READ_WRITE)
 
@@ -46,6 +48,30 @@ def unmap(address, size):
 
 def release(handle):
     _call("cuMemRelease", handle)
+
+
+def create_event():
+    event = _u64()
+    _call("cuEventCreate", ctypes.byref(event), _DISABLE_TIMING)
+    return event.value
+
+
+def record_context_event(event):
+    context = _u64()
+    _call("cuCtxGetCurrent", ctypes.byref(context))
+    _call("cuCtxRecordEvent", context, event)
+
+
+def begin_capture():
+    """On a stream that PyTorch never hears of, which it returns."""
+    stream = _u64()
+    _call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
+    _call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
+    return stream
+
+
+def end_capture(stream):
+    _call("cuStreamEndCapture", stream, ctypes.byref(_u64()))
 
 
 def words_at(address, size):

@@ -1,4 +1,4 @@
-"""Times each virtual memory call by handle size, on an idle device and on a busy one."""
+"""Times the allocator's driver calls by handle size, on an idle device and on a busy one."""
 
 import json
 import statistics
@@ -23,13 +23,14 @@ def measure(size):
         samples[f"{name}, busy" if busy else name].append((time.perf_counter() - start) * 1e6)
         return result
 
-    base = driver.reserve(size)
+    base, event = driver.reserve(size), driver.create_event()
     for busy in [False] * 25 + [True] * 3:
         handle = timed("create", driver.create, size, busy=busy)
         timed("map", driver.map_at, base, size, handle, busy=busy)
         timed("set access", driver.set_access, base, size, busy=busy)
         timed("unmap", driver.unmap, base, size, busy=busy)
         timed("release", driver.release, handle, busy=busy)
+        timed("fence", driver.record_context_event, event, busy=busy)
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

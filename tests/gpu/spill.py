@@ -30,6 +30,7 @@ for step in range(12):
     optimizer.step()
     optimizer.zero_grad()
     losses.append(loss.item().hex())
+    tessalloc.step_end()  # on an idle GPU, where spilled tensors may return
     seconds.append(time.perf_counter() - started)
     still_spilled.append(tessalloc.stats()["spilled_bytes"] if is_ours else 0)
 

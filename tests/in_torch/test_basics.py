@@ -109,13 +109,15 @@ def test_record_stream_protects_a_pending_copy(recorded):
     assert (gpu.simgpu_take_violations() == b"") == recorded
 
 
-def test_pool_streams_trade_memory_without_a_host_wait():
+def test_pool_streams_trade_memory_on_a_full_device():
     gpu.simgpu_hold_work(1)
+    waits = gpu.simgpu_calls(b"cuEventSynchronize")
     for _ in range(40):
         with torch.cuda.stream(torch.cuda.Stream()):
             empty(600 * MIB)[:MIB].zero_()
     stats = tessalloc.stats()
-    assert (stats["stream_waits"], stats["device_syncs"]) == (39, 0)
+    assert (stats["stream_waits"], stats["device_syncs"], stats["cache_flushes"]) == (0, 0, 0)
+    assert gpu.simgpu_calls(b"cuEventSynchronize") - waits == 39
 
 
 def test_a_destroyed_external_stream_is_never_touched():

@@ -8,6 +8,8 @@ endfunction()
 # Its runtime is whichever the process has loaded.
 add_probe(neighbour neighbour.cpp)
 
+add_probe(quota quota.cpp)
+
 # Linked as NCCL is: with a runtime of its own, which no other library can see or replace.
 list(TRANSFORM TESSALLOC_CUDA_INCLUDE APPEND /../lib OUTPUT_VARIABLE beside_headers)
 find_library(STATIC_RUNTIME libcudart_static.a HINTS ${beside_headers} /usr/local/cuda/lib64)

@@ -5,6 +5,8 @@
 #include <dlfcn.h>
 
 #include <algorithm>
+#include <atomic>
+#include <thread>
 
 namespace {
 
@@ -17,6 +19,9 @@ Function* from_driver(const char* name) {
   look_up(name, &found, CUDA_VERSION, 0, nullptr);
   return reinterpret_cast<Function*>(found);
 }
+
+std::atomic<bool> is_counting{false};
+std::thread counter;
 
 }  // namespace
 
@@ -62,6 +67,32 @@ int runtime_holds(void* function) {
 
 // The result must not be returned by a tail call, or the caller would count as the asker.
 int finds_itself_by_default() { return dlsym(RTLD_DEFAULT, "by_handle") != nullptr; }
+
+// A capture on a stream of the library's own.
+cudaStream_t begin_capture() {
+  cudaStream_t stream = nullptr;
+  cudaStreamCreateWithFlags(&stream, cudaStreamNonBlocking);
+  cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+  return stream;
+}
+int end_capture(cudaStream_t stream) {
+  cudaGraph_t graph = nullptr;
+  return cudaStreamEndCapture(stream, &graph);
+}
+
+// A thread without a name writes each word's index to it, again and again, until it is stopped.
+void start_counting(int* words, int count) {
+  is_counting = true;
+  counter = std::thread([=] {
+    do {
+      for (int i = 0; i < count; ++i) cudaMemcpy(words + i, &i, sizeof i, cudaMemcpyHostToDevice);
+    } while (is_counting);
+  });
+}
+void stop_counting() {
+  is_counting = false;
+  counter.join();
+}
 
 // For a MemPool.
 void* pool_allocate(size_t bytes, int, void*) {

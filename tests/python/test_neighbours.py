@@ -51,6 +51,20 @@ def test_the_preloaded_library_changes_no_other_lookup(script):
     assert preloaded == ["libtessalloc_retry.so", "libtessalloc_jemalloc.so", "libcuda.so.1"]
 
 
+def test_a_quota_that_is_preloaded_too_still_holds(script):
+    path = script("""
+        import ctypes, torch
+        torch.empty(1, device="cuda")
+        driver, total, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(), ctypes.c_size_t()
+        driver.cuMemGetInfo_v2(ctypes.byref(ctypes.c_size_t()), ctypes.byref(total))
+        sizes = (ctypes.c_size_t(gib << 30) for gib in (9, 11))
+        print(total.value >> 30, *(driver.cuMemAlloc_v2(ctypes.byref(pointer), n) for n in sizes))
+    """)
+    variables = simgpu.environment(mib=81920)
+    variables["LD_PRELOAD"] = f"{probes.build('quota')}:{variables['LD_PRELOAD']}"
+    assert succeeded(cli("run", path, env=variables)) == f"10 0 {OUT_OF_MEMORY}\n"
+
+
 def test_the_headroom_is_kept_for_what_cannot_be_retried(python_on_gpu):
     source = """
         import torch, tessalloc

@@ -131,6 +131,47 @@ def test_spill_beside_a_writer_a_sleeper_and_a_convolution(python_on_gpu):
     assert [result.stderr.count(text) for text in ("device is full", "stay spilled")] == [1, 1]
 
 
+SURVIVOR = """
+        import ctypes, simgpu, tessalloc, torch
+        tessalloc.install(spill="1 GiB", page_size="2MiB")
+        filler = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
+        words = torch.zeros(1 << 20, dtype=torch.int32).cuda()
+        del filler
+"""
+
+
+def test_a_spilled_tensor_stays_while_a_native_thread_runs(python_on_gpu):
+    source = f"""{SURVIVOR}
+        library = ctypes.CDLL("{probes.build("neighbour")}")
+        library.start_counting(ctypes.c_void_p(words.data_ptr()), 1000)
+        for _ in range(200):
+            tessalloc.step_end()
+        print(simgpu.controls().simgpu_host_used() >> 20)
+        library.stop_counting()
+        tessalloc.step_end()
+        print(simgpu.controls().simgpu_host_used())
+        assert words.cpu()[:1000].tolist() == list(range(1000))
+    """
+    result = python_on_gpu(source, mib=128, copy_mib=64)
+    assert succeeded(result).split() == ["4", "0"]
+    assert result.stderr.count("because another thread might write to them") == 1
+
+
+def test_only_the_script_may_wait_for_the_gpu_to_return_a_spilled_tensor(python_on_gpu):
+    source = f"""{SURVIVOR}
+        simgpu.controls().simgpu_hold_work(1)
+        words.copy_(torch.arange(1 << 20, dtype=torch.int32).pin_memory(), non_blocking=True)
+        tessalloc.step_end()
+        print(simgpu.controls().simgpu_host_used() >> 20)
+        tessalloc.return_spilled()
+        print(simgpu.controls().simgpu_host_used())
+        assert torch.equal(words.cpu(), torch.arange(1 << 20, dtype=torch.int32))
+    """
+    result = python_on_gpu(source, mib=128, copy_mib=64)
+    assert succeeded(result).split() == ["4", "0"]
+    assert result.stderr.count("because the GPU was not known to be idle") == 1
+
+
 def test_a_driver_without_host_pages_says_so_at_once(python_on_gpu):
     source = """
         import pytest, tessalloc, torch
