@@ -12,7 +12,6 @@ namespace tessalloc::torch_ext {
 namespace {
 
 // With this, ProcessGroupNCCL registers every segment there is, and then follows only plain ones.
-// It attaches its trackers first.
 bool nccl_registers_everything() {
   for (const char* name : {"TORCH_NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK",
                            "NCCL_USE_TENSOR_REGISTER_ALLOCATOR_HOOK"}) {
@@ -20,6 +19,14 @@ bool nccl_registers_everything() {
     if (value) return value->find_first_of("1yYtT") == 0;  // it refuses all but yes, true and 1
   }
   return false;
+}
+
+// ProcessGroupNCCL attaches its trackers before it takes its snapshot, and the one of torch 2.16
+// does so afterwards. Whichever comes first has to fix the segments.
+void stop_remapping_if_nccl_needs_it() {
+  static std::once_flag once;
+  if (nccl_registers_everything())
+    std::call_once(once, [] { check(tessalloc_stop_remapping(core)); });
 }
 
 #if TESSALLOC_TORCH >= 216
@@ -103,6 +110,7 @@ std::vector<caching::SegmentInfo> TorchAllocator::segments_of(Device device, Poo
 
 caching::SnapshotInfo TorchAllocator::snapshot(Pool pool TESSALLOC_SINCE_2_11(, bool with_traces)) {
   TESSALLOC_BEFORE_2_11(const bool with_traces = true;)
+  stop_remapping_if_nccl_needs_it();
   caching::SnapshotInfo info;
   if (with_traces) history_.copy_traces(info, device_count_);
   for (int device = 0; device < device_count_; ++device) {
@@ -158,7 +166,7 @@ void TorchAllocator::recordHistory(
 }
 
 void TorchAllocator::attachAllocatorTraceTracker(caching::AllocatorTraceTracker tracker) {
-  if (nccl_registers_everything()) check(tessalloc_stop_remapping(core));
+  stop_remapping_if_nccl_needs_it();
   history_.add_tracker(std::move(tracker));
   update_hooks();
 }

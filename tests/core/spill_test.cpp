@@ -1,3 +1,5 @@
+#include <array>
+#include <cstring>
 #include <filesystem>
 #include <fstream>
 #include <mutex>
@@ -101,6 +103,13 @@ TEST_F(Spill, SurvivorsStayUnlessOthersAreShutOutAndWeSaySo) {
   drop(survivor);
 }
 
+// A recycled stack may hold the driver's addresses, and its thread then counts as inside the
+// driver.
+[[gnu::noinline]] void clear_stack() {
+  std::array<char, 16 * kKiB> below;
+  explicit_bzero(below.data(), below.size());
+}
+
 TEST_F(Spill, SurvivorsReturnByThemselvesOnlyWhileNothingCanTouchThem) {
   begin();
   const Tensor filler = make(64 * kMiB);
@@ -124,6 +133,7 @@ TEST_F(Spill, SurvivorsReturnByThemselvesOnlyWhileNothingCanTouchThem) {
   asleep.lock();
   std::thread other([&] {
     pthread_setname_np(pthread_self(), "cuda-EvtHandlr");
+    clear_stack();
     const std::unique_lock timed(polling, std::chrono::system_clock::now() + std::chrono::hours(1));
     const std::lock_guard untimed(asleep);
   });

@@ -224,10 +224,11 @@ TEST_F(StreamRule, ACaptureThatBeginsInAnotherThreadIsNeverInvalidated) {
   drop(make(64 * kMiB));
   std::atomic<bool> done{false};
   std::thread library([&] {
-    while (!done) during_foreign_capture(foreign, [] {});
+    for (; !done; std::this_thread::yield()) during_foreign_capture(foreign, [] {});
   });
   while (simgpu_calls("cuCtxRecordEvent") < 200 || simgpu_calls("cuStreamBeginCapture") < 200) {
-    for (const tessalloc_stream& stream : streams) drop(make(64 * kMiB, stream));
+    for (const tessalloc_stream& stream : streams) drop(make(2 * kMiB, stream));
+    EXPECT_EQ(try_allocate(kGiB), TESSALLOC_OUT_OF_MEMORY);  // which asks for a fence
   }
   done = true;
   library.join();

@@ -79,8 +79,9 @@ backend.deregister_mem_pool(pool)
 
 found["on_tessalloc"] = torch.cuda.get_allocator_backend() == "tessalloc"
 found["own_device_only"] = [i for i in range(torch.cuda.device_count()) if is_started(i)] == [rank]
-everyone = [None] * dist.get_world_size()
-dist.all_gather_object(everyone, found)
+everywhere = torch.tensor(list(found.values()), dtype=torch.int32).to(device)
+dist.all_reduce(everywhere, dist.ReduceOp.MIN)
+found = dict(zip(found, map(bool, everywhere.tolist()), strict=True))
 dist.destroy_process_group()
 if rank == 0:
-    print(json.dumps({key: all(each[key] for each in everyone) for key in found}))
+    print(json.dumps(found))

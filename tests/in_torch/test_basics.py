@@ -127,8 +127,9 @@ def test_a_destroyed_external_stream_is_never_touched():
     with torch.cuda.stream(torch.cuda.ExternalStream(handle.value)):
         empty(600 * MIB)[:MIB].zero_()
     gpu.cudaStreamDestroy(handle)
+    waits = gpu.simgpu_calls(b"cuEventSynchronize")
     empty(600 * MIB)[:MIB].zero_()
-    assert tessalloc.stats()["device_syncs"] == 1
+    assert gpu.simgpu_calls(b"cuEventSynchronize") == waits + 1
 
 
 def test_copies_between_devices():

@@ -54,7 +54,7 @@ def test_the_preloaded_library_changes_no_other_lookup(script):
 def test_a_quota_that_is_preloaded_too_still_holds(script):
     path = script("""
         import ctypes, torch
-        torch.empty(1, device="cuda")
+        torch.zeros(1, device="cuda").item()  # makes the context current
         driver, total, pointer = ctypes.CDLL("libcuda.so.1"), ctypes.c_size_t(), ctypes.c_size_t()
         driver.cuMemGetInfo_v2(ctypes.byref(ctypes.c_size_t()), ctypes.byref(total))
         sizes = (ctypes.c_size_t(gib << 30) for gib in (9, 11))

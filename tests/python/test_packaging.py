@@ -108,7 +108,7 @@ def test_the_real_gpu_command_gets_through_a_rehearsal(tmp_path):
         timeout=1800,
     )
     output = succeeded(result)
-    assert (output.count("PASS"), output.count("not judged")) == (9, 5)
+    assert (output.count("PASS"), output.count("not judged")) == (18, 5)
     assert "set access, busy" in output
     assert "| graphs" in output
 

@@ -214,7 +214,7 @@ def test_each_rank_and_child_leaves_a_trace_even_when_killed(script, tmp_path):
     """)
     folder = tmp_path / "some traces"
     folder.mkdir()
-    (folder / "job.trace").write_text("an earlier run's")
+    (folder / "job.trace").write_bytes(b"\x89TESSTRC, from an earlier run")
     result = cli("run", "--record", folder / "job.trace", path, env=simgpu.environment())
     assert result.returncode == -signal.SIGKILL, result.stderr
     (folder / "job.trace.host").unlink()  # the watchdog's, one for the whole job
