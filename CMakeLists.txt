@@ -15,6 +15,9 @@ set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+# Most of a file's compile time goes into the same headers, so sources are compiled in batches.
+set(CMAKE_UNITY_BUILD ON CACHE BOOL "Compile sources in batches")
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 36 CACHE STRING "How many sources a batch has")
 
 add_compile_options(-Wall -Wextra -Wshadow $<$<BOOL:${TESSALLOC_WERROR}>:-Werror>)
 if(TESSALLOC_SANITIZE)
@@ -31,7 +34,7 @@ add_subdirectory(allocator)
 add_subdirectory(paddle_ext)
 
 if(TESSALLOC_BUILD_SIMGPU OR TESSALLOC_BUILD_TESTS)
-  add_subdirectory(tests/simgpu)
+  add_subdirectory(simgpu)
   add_subdirectory(tests/probes)
 endif()
 if(TESSALLOC_BUILD_TESTS)

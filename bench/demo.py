@@ -2,10 +2,10 @@
 
 import sys
 
-import peers
 import simgpu
-from figures import print_table
-from peers import PEERS, TESSALLOC
+from bench.harness.figures import print_table
+from simgpu import peers
+from simgpu.peers import PEERS, TESSALLOC
 
 # Whether and when the default dies depends on the order of sizes. With this order it is epoch 2, in
 # any memory from 1.03 to 1.25 of the live peak, which leaves room for a real card to differ.

@@ -4,7 +4,7 @@ set(TESSALLOC_PYTHON python3 CACHE STRING "A Python with torch and tessalloc ins
 
 if(NOT TESSALLOC_SHIM_FLAGS)
   execute_process(
-    COMMAND ${TESSALLOC_PYTHON} -c "from tessalloc import _toolchain as t
+    COMMAND ${TESSALLOC_PYTHON} -c "from tessalloc._adapters.torch import toolchain as t
 import torch
 flags = t.compile_flags(torch.__version__)
 for paths in t.cuda_include_dirs(), t.torch_include_dirs(), [t.torch_library_dir()], flags:

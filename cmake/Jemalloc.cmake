@@ -1,8 +1,10 @@
-# Builds jemalloc from its makers' release. Leaves JEMALLOC_SOURCE unset if that cannot be had.
+# Finds jemalloc. With its makers' release it sets JEMALLOC_SOURCE, and `add_jemalloc` builds it.
+# With the system's static library it sets JEMALLOC_SYSTEM_LIBRARY. Otherwise it sets neither.
 include(ExternalProject)
 
 set(TESSALLOC_JEMALLOC_ARCHIVE "$ENV{TESSALLOC_JEMALLOC_ARCHIVE}" CACHE FILEPATH
   "jemalloc-5.3.0.tar.bz2, for a machine that cannot download it")
+option(TESSALLOC_SYSTEM_JEMALLOC "Use the system's jemalloc without trying to download one" OFF)
 set(jemalloc_version 5.3.0)
 set(jemalloc_sha256 2db82d1e7119df3e71b7640219b6dfe84789bc0537983c3b7ac4f7189aecfeaa)
 
@@ -15,39 +17,37 @@ function(is_jemalloc_release file result)
   set(${result} ${same} PARENT_SCOPE)
 endfunction()
 
-# Clusters often reach nothing but their distribution's mirror, which holds the same file.
-function(download_jemalloc file)
-  set(v ${jemalloc_version})
-  set(urls https://github.com/jemalloc/jemalloc/releases/download/${v}/jemalloc-${v}.tar.bz2)
-  execute_process(COMMAND apt-get indextargets --no-release-info --format "$(REPO_URI)"
-    OUTPUT_VARIABLE mirrors ERROR_QUIET)
-  string(REGEX MATCHALL "http[^\n]+/(debian|ubuntu)/" mirrors "${mirrors}")
-  list(REMOVE_DUPLICATES mirrors)
-  foreach(area main universe)
-    list(TRANSFORM mirrors APPEND pool/${area}/j/jemalloc/jemalloc_${v}.orig.tar.bz2
-      OUTPUT_VARIABLE copies)
-    list(APPEND urls ${copies})
-  endforeach()
-  foreach(url IN LISTS urls)
-    is_jemalloc_release("${file}" done)
-    if(NOT done)
-      file(DOWNLOAD ${url} "${file}" TIMEOUT 60 INACTIVITY_TIMEOUT 15 STATUS ignored)
-    endif()
-  endforeach()
+# A target NAME that links all of a static jemalloc.
+function(link_jemalloc name library)
+  add_library(${name} INTERFACE)
+  target_link_libraries(${name} INTERFACE
+    -Wl,--whole-archive ${library} -Wl,--no-whole-archive Threads::Threads ${CMAKE_DL_LIBS} m)
 endfunction()
 
-set(archive "${TESSALLOC_JEMALLOC_ARCHIVE}")
-if(NOT archive)
-  set(archive ${PROJECT_BINARY_DIR}/jemalloc.tar.bz2)
-  download_jemalloc("${archive}")
+set(have_release FALSE)
+if(NOT TESSALLOC_SYSTEM_JEMALLOC)
+  set(archive "${TESSALLOC_JEMALLOC_ARCHIVE}")
+  if(NOT archive)
+    set(archive ${PROJECT_BINARY_DIR}/jemalloc.tar.bz2)
+  endif()
+  is_jemalloc_release("${archive}" have_release)
+  if(TESSALLOC_JEMALLOC_ARCHIVE AND NOT have_release)
+    message(FATAL_ERROR "${archive} is not the release archive of jemalloc ${jemalloc_version}")
+  elseif(NOT have_release)
+    set(v ${jemalloc_version})
+    file(DOWNLOAD https://github.com/jemalloc/jemalloc/releases/download/${v}/jemalloc-${v}.tar.bz2
+      "${archive}" TIMEOUT 60 INACTIVITY_TIMEOUT 15 STATUS ignored)
+    is_jemalloc_release("${archive}" have_release)
+  endif()
 endif()
-is_jemalloc_release("${archive}" have_jemalloc)
+
 find_program(GNU_MAKE NAMES gmake make)
-if(TESSALLOC_JEMALLOC_ARCHIVE AND NOT have_jemalloc)
-  message(FATAL_ERROR "${archive} is not the release archive of jemalloc ${jemalloc_version}")
-elseif(NOT have_jemalloc OR NOT GNU_MAKE)
-  message(WARNING "Building without jemalloc, which needs make, and a network or its archive in "
-                  "TESSALLOC_JEMALLOC_ARCHIVE")
+if(NOT have_release OR NOT GNU_MAKE)
+  find_library(JEMALLOC_SYSTEM_LIBRARY libjemalloc_pic.a)
+  if(NOT JEMALLOC_SYSTEM_LIBRARY)
+    message(WARNING "Building without jemalloc. It needs make and a network, or its archive in "
+                    "TESSALLOC_JEMALLOC_ARCHIVE, or a package such as Debian's libjemalloc-dev")
+  endif()
   return()
 endif()
 
@@ -77,9 +77,6 @@ function(add_jemalloc name)
     BUILD_COMMAND ${GNU_MAKE} --silent -j${cores} lib/libjemalloc_pic.a
     BUILD_BYPRODUCTS ${folder}/lib/libjemalloc_pic.a
     INSTALL_COMMAND "")
-  add_library(${name} INTERFACE)
+  link_jemalloc(${name} ${folder}/lib/libjemalloc_pic.a)
   add_dependencies(${name} ${name}_build)
-  target_link_libraries(${name} INTERFACE
-    -Wl,--whole-archive ${folder}/lib/libjemalloc_pic.a -Wl,--no-whole-archive
-    Threads::Threads ${CMAKE_DL_LIBS} m)
 endfunction()

@@ -1,7 +1,7 @@
 # It needs nothing of Paddle's or Python's to build. Their symbols are there when it is loaded.
 add_library(tessalloc_paddle MODULE
-  attach.cpp captures.cpp current_streams.cpp driver.cpp errors.cpp requests.cpp statistics.cpp)
-target_link_libraries(tessalloc_paddle PRIVATE tessalloc ${CMAKE_DL_LIBS})
+  attach.cpp captures.cpp current_streams.cpp errors.cpp requests.cpp statistics.cpp)
+target_link_libraries(tessalloc_paddle PRIVATE tessalloc)
 set_target_properties(tessalloc_paddle PROPERTIES
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON INSTALL_RPATH $ORIGIN)
 if(SKBUILD)

@@ -1,11 +1,11 @@
 #include "attach.h"
 
-#include <dlfcn.h>
-
 #include <array>
 #include <cstdlib>
 #include <iostream>
 #include <string>
+
+#include "tessalloc/platform.h"
 
 namespace tessalloc::paddle_ext {
 namespace {
@@ -16,10 +16,7 @@ std::string& library_path() {
 }
 
 // The search covers Paddle's own libraries, and never this one.
-void* look_up(const char* symbol) {
-  void* library = dlopen(library_path().c_str(), RTLD_LAZY | RTLD_NOLOAD);
-  return library && symbol ? dlsym(library, symbol) : nullptr;
-}
+void* look_up(const char* symbol) { return tessalloc_find_symbol(library_path().c_str(), symbol); }
 
 // Each under either of its names. With one missing, a cache, a stream or a graph would go unseen.
 constexpr std::array<std::array<const char*, 2>, 18> kNeeded = {{

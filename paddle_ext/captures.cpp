@@ -6,7 +6,6 @@
 
 #include "attach.h"
 #include "current_streams.h"
-#include "driver.h"
 #include "errors.h"
 #include "fork_safe_mutex.h"
 
@@ -89,7 +88,7 @@ std::optional<Capture> open_capture(int device) {
 
 void synchronize_unless_capturing(int device) {
   const std::lock_guard lock(fork_safe_mutex<Captures>());
-  if (!is_open) synchronize(device);
+  if (!is_open) check(tessalloc_synchronize(device));
 }
 
 REPLACE(BEGIN_CAPTURE, void, begin_capture, Place place, void* stream, int mode) {

@@ -6,7 +6,6 @@
 #include <unordered_set>
 
 #include "attach.h"
-#include "driver.h"
 #include "errors.h"
 #include "fork_safe_mutex.h"
 #include "tessalloc/inspect.h"
@@ -89,8 +88,8 @@ REPLACE(SET_CONTEXT_STREAM, void, set_context_stream, void* context, void* strea
 
   const auto device = static_cast<int>(streams - all.begin());
   const std::lock_guard lock(fork_safe_mutex<Streams>());
-  if (!streams->trailer) streams->trailer = create_stream(device);
-  if (old != streams->home) follow(device, streams->trailer, old);
+  if (!streams->trailer) check(tessalloc_create_stream(device, &streams->trailer));
+  if (old != streams->home) check(tessalloc_follow_stream(device, streams->trailer, old));
   streams->since_change.clear();
   streams->has_changed = true;
   paddles_set_context_stream(context, stream, destroy_old);

@@ -1,8 +1,8 @@
 #pragma once
 
-#include <pthread.h>
-
 #include <mutex>
+
+#include "tessalloc/platform.h"
 
 namespace tessalloc::paddle_ext {
 
@@ -11,8 +11,10 @@ namespace tessalloc::paddle_ext {
 template <class Tag>
 std::mutex& fork_safe_mutex() {
   static std::mutex mutex;
-  [[maybe_unused]] static const int registered =
-      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  static std::once_flag once;
+  std::call_once(once, [] {
+    tessalloc_call_at_fork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { mutex.unlock(); });
+  });
   return mutex;
 }
 

@@ -6,6 +6,7 @@ NEWEST_TORCH=2.16.0
 TORCHES_BETWEEN=(2.11.0 2.12.1 2.13.0 2.14.1 2.15.0)
 OLDEST_TORCH=2.10.0
 ORIGINAL_PATH=$PATH
+export PYTHONPATH=$PWD:$PWD/tests PIP_DISABLE_PIP_VERSION_CHECK=1
 unset PYTHONDONTWRITEBYTECODE  # or each of hundreds of processes compiles torch anew
 
 # Installs those Debian packages that are missing. Elsewhere they are left to the user.
@@ -23,8 +24,22 @@ need_packages() {
   "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq "${missing[@]}"
 }
 
-# Activates an environment with this version of torch, this checkout, and any further packages.
-use_torch() {
+# Debian and Ubuntu keep jemalloc's release archive beside their own package. That serves machines
+# which reach nothing but a package mirror. The build checks its hash, or else downloads it itself.
+supply_jemalloc() {
+  local archive=$PWD/build/jemalloc-5.3.0.tar.bz2 package
+  if [[ ! -f $archive ]] && command -v apt-get >/dev/null; then
+    need_packages libjemalloc2  # which also fetches the package lists
+    package=$(apt-get download --print-uris libjemalloc2 2>/dev/null | cut -d"'" -f2) || true
+    mkdir -p build
+    /usr/lib/apt/apt-helper download-file "${package%/*}/jemalloc_5.3.0.orig.tar.bz2" \
+      "$archive.partial" >/dev/null 2>&1 && mv "$archive.partial" "$archive"
+  fi
+  [[ ! -f $archive ]] || export TESSALLOC_JEMALLOC_ARCHIVE=${TESSALLOC_JEMALLOC_ARCHIVE:-$archive}
+}
+
+# Makes an environment with this version of torch and any further packages.
+install_torch() {
   local version=$1 venv=$PWD/build/venv-$1
   shift
   PATH=$ORIGINAL_PATH
@@ -34,9 +49,15 @@ use_torch() {
     echo "setting up torch $version in build/ (a download of some GiB)" >&2
     python3 -m venv "$venv"
   fi
-  export PATH=$venv/bin:$PATH PYTHONPATH=$PWD/tests:$PWD/bench
-  export TESSALLOC_CACHE_DIR=$PWD/build/shims PIP_DISABLE_PIP_VERSION_CHECK=1
-  pip install -q --no-compile "torch==$version" numpy plotly psutil cmake ninja scikit-build-core "$@"
+  "$venv/bin/pip" install -q --no-compile "torch==$version" numpy filelock plotly psutil tqdm \
+    cmake ninja scikit-build-core "$@"
+}
+
+# Does the same, activates the environment, and installs this checkout in it.
+use_torch() {
+  install_torch "$@"
+  export PATH=$PWD/build/venv-$1/bin:$PATH TESSALLOC_CACHE_DIR=$PWD/build/shims
+  supply_jemalloc
   pip install -q --no-build-isolation --no-deps --force-reinstall --config-settings=build-dir=build/wheel .
 }
 

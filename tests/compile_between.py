@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from simgpu import ROOT
-from tessalloc import _shim
+from tessalloc._adapters.torch import shim
 
 LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
 HEAD_BYTES = 16 << 20  # a library begins with the names of its dynamic symbols
@@ -48,10 +48,10 @@ def compiles(version):
     folder = unpacked(version)
     built = folder / "shim.o"
     includes = [folder / "include", folder / "include/torch/csrc/api/include"]
-    command = _shim.compile_command(version, includes, folder, built)
+    command = shim.compile_command(version, includes, folder, built)
     # A pure virtual function that is not overridden, or a symbol that has moved, must fail here.
     strict = ["-c", "-O0", "-Wall", "-Wextra", "-Werror"]
-    if subprocess.run([*command, *strict], input=_shim.as_one_source(), text=True).returncode:
+    if subprocess.run([*command, *strict], input=shim.as_one_source(), text=True).returncode:
         faults = ["compiling"]
     else:
         faults = missing_symbols(built, folder)

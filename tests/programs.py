@@ -1,8 +1,12 @@
 """For tests that write a program and start it."""
 
+import re
 import textwrap
+from pathlib import Path
 
 import pytest
+
+RECIPES = Path(__file__).parents[1] / "docs/recipes.md"
 
 
 def succeeded(result):
@@ -19,3 +23,9 @@ def script(tmp_path):
         return path
 
     return write
+
+
+def recipe(heading, language, index=0):
+    """A block of code from that section of docs/recipes.md."""
+    section = RECIPES.read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
+    return re.findall(f"```{language}\n(.*?)```", section, re.DOTALL)[index]

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "tessalloc/inspect.h"
+#include "tessalloc/platform.h"
 #include "tessalloc/pools.h"
 #include "tessalloc/sharing.h"
 #include "versions.h"

@@ -1,7 +1,6 @@
 #include "plain_memory.h"
 
 #include <c10/cuda/CUDAGuard.h>
-#include <dlfcn.h>
 
 #include "pool_source.h"
 
@@ -50,7 +49,7 @@ int64_t reserved_on(int device) { return stats_of(device).reserved_bytes[TESSALL
 // Its preloaded library exports this. In its other mode it is a MemPool's allocator like any other.
 void PlainMemory::find_memory_saver() {
   in_saver_region_ =
-      reinterpret_cast<bool (*)()>(dlsym(RTLD_DEFAULT, "tms_get_interesting_region"));
+      reinterpret_cast<bool (*)()>(tessalloc_find_symbol(nullptr, "tms_get_interesting_region"));
 }
 
 void PlainMemory::retain(int device, tessalloc_pool pool) {

@@ -4,7 +4,6 @@
 #include <c10/cuda/CUDAAllocatorConfig.h>
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/env.h>
-#include <pthread.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -13,7 +12,6 @@
 #include <utility>
 
 #include "pool_source.h"
-#include "workspaces.h"
 
 namespace tessalloc::torch_ext {
 namespace {
@@ -64,6 +62,11 @@ TorchAllocator& TorchAllocator::instance() {
 void TorchAllocator::set_core(tessalloc_allocator* fresh, bool maps) {
   tessalloc_destroy(std::exchange(core, fresh));
   maps_ = maps;
+  // Tensors come through ATen's factories or a resize, and a convolution's cuDNN workspace does
+  // not.
+  constexpr std::array<const char*, 2> kAskForWorkspaces = {"convolution"};
+  constexpr std::array<const char*, 3> kAskForTensors = {"empty", "resize"};
+  check(tessalloc_describe_callers(core, kAskForWorkspaces.data(), kAskForTensors.data()));
   observing_ = !history_.active();  // so that they are set
   update_hooks();
 }
@@ -75,7 +78,7 @@ void TorchAllocator::update_hooks() {
     instance().history_.observe(*change);
   };
   const tessalloc_hooks hooks{observing_ ? +observe : nullptr, [](void*) { instance().on_miss(); },
-                              [](void*) { return is_optional_workspace() ? 0 : 1; }, nullptr};
+                              nullptr, nullptr};
   check(tessalloc_set_hooks(core, &hooks));
 }
 
@@ -112,12 +115,12 @@ void TorchAllocator::apply_limit(Device device) {
 // destroying a stack takes a lock of PyTorch's. So the child leaves the old history untouched,
 // and the plain twins too, whose lock is held across driver calls.
 void TorchAllocator::prepare_for_forks() {
-  pthread_atfork([] { instance().routes_.lock(); }, [] { instance().routes_.unlock(); },
-                 [] {
-                   instance().routes_.unlock();
-                   new (&instance().history_) History;
-                   new (&instance().plain_) PlainMemory;
-                 });
+  tessalloc_call_at_fork([] { instance().routes_.lock(); }, [] { instance().routes_.unlock(); },
+                         [] {
+                           instance().routes_.unlock();
+                           new (&instance().history_) History;
+                           new (&instance().plain_) PlainMemory;
+                         });
 }
 
 void TorchAllocator::init(int device_count) {

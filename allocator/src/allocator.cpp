@@ -2,38 +2,22 @@
 
 #include <string>
 
-#include "device/access.h"
-#include "device/boundaries.h"
-#include "device/waits.h"
 #include "driver/cuda_driver.h"
+#include "os/capture_watch.h"
 #include "process.h"
 #include "support/error.h"
 
 namespace tessalloc {
 
-namespace {
-
-// Now, rather than when a day of training depends on it.
-void check_spill(Device& device) {
-  try {
-    if (!device.mapped) throw Error(TESSALLOC_UNSUPPORTED, "plain segments cannot spill");
-    const auto page = device.driver.create_host_page(device.traits.granularity);
-    if (page) device.driver.release_page(*page);
-  } catch (const Error& error) {
-    device.warn(std::string("spill is set but will not work: ") + error.what());
-  }
-}
-
-}  // namespace
+Allocator::OpenGpu::OpenGpu(int index)
+    : driver(open_cuda_device(index)), gpu{*driver, Captures(os::watch_captures())} {}
 
 Allocator::Allocator(const Settings& settings) : settings_(settings) { enlist(*this); }
 
 Allocator::~Allocator() {
   delist(*this);
   // All of them before any memory goes, since a stream may be using another device's.
-  for (const auto& driver : drivers_) {
-    if (driver) succeeds([&] { driver->synchronize(); });
-  }
+  for (const auto& entry : gpus_) succeeds([&] { entry.second.driver->synchronize(); });
 }
 
 void Allocator::reject_device(int index) {
@@ -51,10 +35,7 @@ void Allocator::begin_using_driver() {
 
 void Allocator::abandon_in_child() {
   if (!uses_driver_) return;
-  any_device([](Device& open) {
-    open.exports.stop_listening();
-    return false;
-  });
+  for_each_device([](Device& open) { open.access().stop_listening(); });
   open_count_ = 0;
   for (auto& open : by_index_) open = nullptr;
   abandoned_ = true;
@@ -63,86 +44,67 @@ void Allocator::abandon_in_child() {
 void Allocator::set_limit(int index, size_t bytes) {
   begin_using_driver();
   if (!device_if_open(index)) check_cuda_device(index);
-  const std::lock_guard lock(opening_);
+  const MutexGuard guard(opening_);
   limits_[index] = bytes;
-  if (Device* open = device_if_open(index)) open->limit = bytes;
-}
-
-void Allocator::set_hooks(const tessalloc_hooks& hooks) {
-  if (abandoned_) return;
-  const std::lock_guard lock(opening_);
-  hooks_.push_back(hooks);
-  any_device([&](Device& open) {
-    open.journal.set_hooks(&hooks_.back());
-    return false;
-  });
+  if (Device* open = device_if_open(index)) open->set_limit(bytes);
 }
 
 void Allocator::stop_remapping() {
   if (abandoned_) return;
   {
-    const std::lock_guard lock(opening_);
-    settings_.plain_segments = true;
+    const MutexGuard guard(opening_);
+    settings_.switches.plain_segments = 1;
   }
-  any_device([](Device& open) {
-    tessalloc::stop_remapping(open);
-    return false;
-  });
+  for_each_device([](Device& open) { open.access().stop_remapping(); });
 }
 
 void Allocator::set_phase(const std::string& name) {
-  const std::lock_guard lock(opening_);
+  const MutexGuard guard(opening_);
   phase_ = name;
-  any_device([&](Device& open) {
-    tessalloc::set_phase(open, name);
-    return false;
-  });
+  for_each_device([&](Device& open) { open.steps().set_phase(name); });
 }
 
-void Allocator::record(const std::string& path, uint64_t run) {
-  const std::lock_guard lock(opening_);
+void Allocator::start_traces(const std::string& path, uint64_t run) {
+  const MutexGuard guard(opening_);
   trace_path_ = path;
   run_ = run;
 }
 
 void Allocator::configure(Device& fresh) {
-  if (limits_.count(fresh.device)) fresh.limit = limits_[fresh.device];
-  if (!hooks_.empty()) fresh.journal.set_hooks(&hooks_.back());
-  if (!trace_path_.empty()) {
-    fresh.journal.recorder =
-        std::make_unique<Recorder>(trace_path_, run_, fresh.traits.total_bytes);
-  }
-  tessalloc::set_phase(fresh, phase_);
-  if (!fresh.has_virtual_memory() && !settings_.plain_segments &&
+  if (limits_.count(fresh.index())) fresh.set_limit(limits_[fresh.index()]);
+  if (!trace_path_.empty()) fresh.start_trace(trace_path_, run_);
+  fresh.steps().set_phase(phase_);
+  if (!fresh.has_virtual_memory() && !settings_.switches.plain_segments &&
       !std::exchange(warned_of_plain_segments_, true)) {
     warn(
-        "GPU " + std::to_string(fresh.device) +
+        "GPU " + std::to_string(fresh.index()) +
         " has no virtual memory management, so its memory comes in plain segments, which cannot be "
         "defragmented. Set segments:plain to silence this.");
   }
-  if (settings_.spill > 0) check_spill(fresh);
+  fresh.check_spill();
 }
 
 bool Allocator::is_any_capturing() {
-  return any_device(
-      [](Device& open) { return open.driver.captures > 0 || open.driver.is_any_capture_seen(); });
+  return any_device([](Device& open) {
+    const Captures& captures = open.gpu().captures;
+    return captures.is_any_announced() || captures.is_any_seen();
+  });
 }
 
 bool Allocator::are_all_idle() {
-  return !any_device([](Device& open) { return !is_idle(open); });
+  return !any_device([](Device& open) { return !open.work().is_idle(); });
 }
 
 Device& Allocator::open(int index) {
   begin_using_driver();
-  const std::lock_guard lock(opening_);
+  const MutexGuard guard(opening_);
   if (Device* found = device_if_open(index)) return *found;
-  const auto at = static_cast<size_t>(index);
-  if (!drivers_[at]) drivers_[at] = open_cuda_device(index);
+  Gpu& gpu = gpus_.try_emplace(index, index).first->second.gpu;
   auto& opened = in_opening_order_[open_count_];
-  opened = std::make_unique<Device>(index, *drivers_[at], settings_);
+  opened = std::make_unique<Device>(index, gpu, hooks_, settings_);
   configure(*opened);
   ++open_count_;
-  by_index_[at] = opened.get();
+  by_index_[static_cast<size_t>(index)] = opened.get();
   return *opened;
 }
 

@@ -2,15 +2,12 @@
 
 #include <array>
 #include <atomic>
-#include <list>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "device/device.h"
-#include "driver/driver.h"
-#include "host/pinned_allocator.h"
-#include "settings.h"
+#include "pinned/pinned_allocator.h"
+#include "support/mutex.h"
 
 namespace tessalloc {
 
@@ -32,12 +29,8 @@ class Allocator {
     return by_index_[static_cast<size_t>(index)].load(std::memory_order_acquire);
   }
 
-  Driver& driver(int index) {
-    device(index);
-    return *drivers_[static_cast<size_t>(index)];
-  }
-
   PinnedAllocator& pinned() { return pinned_; }
+  Hooks& hooks() { return hooks_; }
 
   // Offers each open device in turn, until `accepts` returns true.
   template <class Predicate>
@@ -49,14 +42,21 @@ class Allocator {
     return false;
   }
 
+  template <class Action>
+  void for_each_device(Action&& action) {
+    any_device([&](Device& open) {
+      action(open);
+      return false;
+    });
+  }
+
   // These also apply to devices that are opened later.
   void set_limit(int index, size_t bytes);
-  void set_hooks(const tessalloc_hooks& hooks);
   void stop_remapping();
   void set_phase(const std::string& name);
 
   // Only devices that are opened later.
-  void record(const std::string& path, uint64_t run);
+  void start_traces(const std::string& path, uint64_t run);
 
   // A fork copies neither the driver's state nor the threads that held our locks. So the child
   // forgets the devices, without touching them.
@@ -71,22 +71,31 @@ class Allocator {
   [[noreturn]] static void reject_device(int index);
   Device& open(int index);
 
-  void configure(Device& fresh);
+  void configure(Device& fresh) REQUIRES(opening_);
   bool is_any_capturing();
   bool are_all_idle();
 
   std::atomic<bool> uses_driver_{false};
   bool abandoned_ = false;
 
-  std::mutex opening_;  // guards the rest, but for the atomics
-  Settings settings_;
-  std::map<int, size_t> limits_;
-  std::string phase_ = "train";
-  std::string trace_path_;
-  uint64_t run_ = 0;
-  std::list<tessalloc_hooks> hooks_;  // the last is in force; the others may still be running
-  bool warned_of_plain_segments_ = false;
-  std::array<std::unique_ptr<Driver>, kMostDevices> drivers_;  // outlive the allocators below
+  // A device's driver and its captures, which outlive every device's allocator.
+  struct OpenGpu {
+    explicit OpenGpu(int index);
+
+    std::unique_ptr<Driver> driver;
+    Gpu gpu;
+  };
+
+  Hooks hooks_;
+  Mutex opening_;
+  Settings settings_ GUARDED_BY(opening_);
+  std::map<int, size_t> limits_ GUARDED_BY(opening_);
+  std::string phase_ GUARDED_BY(opening_) = "train";
+  std::string trace_path_ GUARDED_BY(opening_);
+  uint64_t run_ GUARDED_BY(opening_) = 0;
+  bool warned_of_plain_segments_ GUARDED_BY(opening_) = false;
+  std::map<int, OpenGpu> gpus_ GUARDED_BY(opening_);
+  // An entry is written inside `opening_`, before `open_count_` covers it.
   std::array<std::unique_ptr<Device>, kMostDevices> in_opening_order_;
   std::array<std::atomic<Device*>, kMostDevices> by_index_ = {};
   std::atomic<size_t> open_count_{0};

@@ -1,15 +1,13 @@
 #include "process.h"
 
-#include <dlfcn.h>
-#include <pthread.h>
-
 #include <algorithm>
 #include <mutex>
 #include <vector>
 
 #include "allocator.h"
-#include "device/release.h"
-#include "retry.h"
+#include "os/library.h"
+#include "os/preload/retry.h"
+#include "os/this_process.h"
 #include "support/error.h"
 
 namespace tessalloc {
@@ -18,52 +16,74 @@ namespace {
 // Longer than a step, and far shorter than a collective's timeout.
 constexpr std::chrono::seconds kNeighbourPatience{10};
 
-struct Registry {
-  std::mutex mutex;
-  std::vector<Allocator*> allocators;
-};
+class Registry {
+ public:
+  // It is never destroyed, since libraries go on allocating while the process exits.
+  static Registry& instance() {
+    static auto* const registry = new Registry;
+    return *registry;
+  }
 
-// Never destroyed, since libraries go on allocating while the process exits.
-Registry& registry() {
-  static auto* const instance = new Registry;
-  return *instance;
-}
+  void add(Allocator& allocator) {
+    const MutexGuard guard(mutex_);
+    allocators_.push_back(&allocator);
+  }
 
-template <class Predicate>
-bool any_device(Predicate&& accepts) {
-  const std::vector<Allocator*>& all = registry().allocators;
-  return std::any_of(all.begin(), all.end(),
-                     [&](Allocator* allocator) { return allocator->any_device(accepts); });
-}
+  void remove(Allocator& allocator) {
+    const MutexGuard guard(mutex_);
+    allocators_.erase(std::remove(allocators_.begin(), allocators_.end(), &allocator),
+                      allocators_.end());
+  }
 
-bool make_room_for_neighbour(int named, size_t bytes) noexcept {
-  if (Inside::now()) return false;
-  const std::lock_guard lock(registry().mutex);
-  try {
+  bool make_room_for_neighbour(int named, size_t bytes) {
+    const MutexGuard guard(mutex_);
     if (named == kCurrentDevice) {
       any_device([&](Device& device) {
-        if (device.driver.is_current()) named = device.device;
+        if (device.gpu().driver.is_current()) named = device.index();
         return named != kCurrentDevice;
       });
     }
-    // A context of the neighbour's own does not say which device it is on: any that is short, then.
+    // A context of the neighbour's own does not say which device it is on, so any short one yields.
     return any_device([&](Device& device) {
-      const bool meant = named == kCurrentDevice ? device.driver.available_bytes() < bytes
-                                                 : named == device.device;
-      return meant && yield_to_neighbour(device, bytes, kNeighbourPatience);
+      const bool meant = named == kCurrentDevice ? device.holdings().free_on_device() < bytes
+                                                 : named == device.index();
+      return meant && device.release().yield_to_neighbour(bytes, kNeighbourPatience);
     });
+  }
+
+  // A fork has to hold the mutex from one handler to the next.
+  void before_fork() NO_LOCK_ANALYSIS { mutex_.lock(); }
+  void after_fork(bool in_child) NO_LOCK_ANALYSIS {
+    for (Allocator* allocator : allocators_) {
+      if (in_child) allocator->abandon_in_child();
+    }
+    mutex_.unlock();
+  }
+
+ private:
+  template <class Predicate>
+  bool any_device(Predicate&& accepts) REQUIRES(mutex_) {
+    return std::any_of(allocators_.begin(), allocators_.end(),
+                       [&](Allocator* allocator) { return allocator->any_device(accepts); });
+  }
+
+  Mutex mutex_;
+  std::vector<Allocator*> allocators_ GUARDED_BY(mutex_);
+};
+
+bool make_room_for_neighbour(int named, size_t bytes) noexcept {
+  try {
+    return !Inside::now() && Registry::instance().make_room_for_neighbour(named, bytes);
   } catch (const std::exception&) {
     return false;  // the neighbour gets its own error, as it would have without us
   }
 }
 
 void attach_to_process() {
-  pthread_atfork([] { registry().mutex.lock(); }, [] { registry().mutex.unlock(); },
-                 [] {
-                   for (Allocator* allocator : registry().allocators) allocator->abandon_in_child();
-                   registry().mutex.unlock();
-                 });
-  if (void* attach = dlsym(RTLD_DEFAULT, "tessalloc_retry_with")) {
+  os::call_at_fork([] { Registry::instance().before_fork(); },
+                   [] { Registry::instance().after_fork(false); },
+                   [] { Registry::instance().after_fork(true); });
+  if (void* attach = os::find_global_symbol("tessalloc_retry_with")) {
     reinterpret_cast<decltype(&tessalloc_retry_with)>(attach)(&make_room_for_neighbour);
   }
 }
@@ -73,14 +93,9 @@ void attach_to_process() {
 void enlist(Allocator& allocator) {
   static std::once_flag once;
   std::call_once(once, attach_to_process);
-  const std::lock_guard lock(registry().mutex);
-  registry().allocators.push_back(&allocator);
+  Registry::instance().add(allocator);
 }
 
-void delist(Allocator& allocator) {
-  const std::lock_guard lock(registry().mutex);
-  std::vector<Allocator*>& all = registry().allocators;
-  all.erase(std::remove(all.begin(), all.end(), &allocator), all.end());
-}
+void delist(Allocator& allocator) { Registry::instance().remove(allocator); }
 
 }  // namespace tessalloc

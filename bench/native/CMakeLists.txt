@@ -13,7 +13,7 @@ target_link_libraries(torch_shim PUBLIC tessalloc c10 c10_cuda PRIVATE torch_cpu
 # Only compiled, so that it is checked like the rest.
 add_library(cpu_shim OBJECT EXCLUDE_FROM_ALL ../../torch_ext/cpu/cpu_allocator.cpp)
 target_compile_options(cpu_shim PRIVATE ${TESSALLOC_SHIM_FLAGS})
-target_include_directories(cpu_shim PRIVATE ../../allocator/malloc)
+target_include_directories(cpu_shim PRIVATE ../../allocator/src/os/malloc)
 target_include_directories(cpu_shim SYSTEM PRIVATE ${TESSALLOC_TORCH_INCLUDE})
 
 execute_process(
@@ -31,7 +31,7 @@ list(GET runtimes 0 runtime)
 
 foreach(program latency replay)
   add_executable(${program} ${program}.cpp)
-  target_include_directories(${program} PRIVATE ../../tests)
+  target_include_directories(${program} PRIVATE ../..)
   target_link_libraries(${program} PRIVATE peers ${runtime})
   # torch's libraries find the rest of CUDA themselves, when they are loaded.
   target_link_options(${program} PRIVATE LINKER:--allow-shlib-undefined)

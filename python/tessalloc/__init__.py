@@ -1,17 +1,27 @@
-"""A CUDA caching allocator that defragments by remapping idle pages, and tools for the host."""
+"""A CUDA caching allocator that defragments by remapping idle pages, and tools for the host.
 
-import os as _os
+Each name is imported at its first use, so that loader workers and helper processes stay light.
+"""
 
-from tessalloc import paddle as paddle
-from tessalloc import progress as _progress
-from tessalloc import torch as torch
-from tessalloc._core import TessallocError
-from tessalloc._frameworks import stats
-from tessalloc.host import reporter as _reporter
-from tessalloc.host.malloc import host_stats
-from tessalloc.progress import epoch_end, phase, return_spilled, step_end
-from tessalloc.shared.shared_list import SharedList
-from tessalloc.torch import install
+import importlib as _importlib
+import os as _os_module
+import sys as _sys
+from typing import TYPE_CHECKING
+
+from tessalloc import _aliases
+
+# These two have to see how the process began, and the import of torch.
+from tessalloc.shared import process as _process  # noqa: F401
+from tessalloc.shared import saving as _saving
+
+if TYPE_CHECKING:
+    from tessalloc import paddle as paddle
+    from tessalloc import torch as torch
+    from tessalloc._support.errors import TessallocError
+    from tessalloc._training.progress import epoch_end, phase, return_spilled, step_end
+    from tessalloc.host.malloc import host_stats
+    from tessalloc.shared.shared_list import SharedList
+    from tessalloc.torch import install
 
 __all__ = [
     "SharedList",
@@ -24,6 +34,43 @@ __all__ = [
     "stats",
     "step_end",
 ]
+_HOMES = {
+    "SharedList": "shared.shared_list",
+    "TessallocError": "_support.errors",
+    "host_stats": "host.malloc",
+    "install": "torch",
+    **dict.fromkeys(("epoch_end", "phase", "return_spilled", "step_end"), "_training.progress"),
+}
+_submodule = _aliases.submodule_getter(__name__)
 
-if _reporter.VARIABLE in _os.environ:
-    _reporter.begin(_progress.pulse)
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        return _submodule(name)
+    found = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+    return found
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__, "paddle", "torch"})
+
+
+def stats(device: int | None = None) -> dict[str, int]:
+    """Tessalloc's own figures for a device, by default the current one."""
+    from tessalloc import paddle, torch
+
+    is_paddles = paddle.is_in_use() or (not torch.is_installed() and "paddle" in _sys.modules)
+    return paddle.stats(device) if is_paddles else torch.stats(device)
+
+
+def _report_to_the_watchdog() -> None:
+    from tessalloc._training import progress
+    from tessalloc.host import reporter
+
+    reporter.begin(progress.pulse)
+
+
+_aliases.install()
+_saving.allow_in_torch_load()
+if "TESSALLOC_WATCHDOG" in _os_module.environ:
+    _report_to_the_watchdog()

@@ -16,8 +16,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
 
-from tessalloc import _core, _nccl, _notices, launch, progress
-from tessalloc._core import TessallocError
+from tessalloc._adapters import nccl
+from tessalloc._native import core
+from tessalloc._os import libraries
+from tessalloc._support import notices
+from tessalloc._support.errors import TessallocError
+from tessalloc._support.package import packaged
+from tessalloc._training import progress, summary
 
 _NOT_INSTALLED = "Paddle is not installed. Run: pip install paddlepaddle-gpu"
 _UNSUPPORTED = "Tessalloc supports Paddle 2.4 to 3, not {}"
@@ -70,7 +75,7 @@ class Build:
 
 @dataclass(frozen=True)
 class _Attachment:
-    core: ctypes.c_void_p
+    allocator: ctypes.c_void_p
     adapter: ctypes.CDLL
     settings: str
 
@@ -115,7 +120,7 @@ def install(**settings: object) -> None:
 
     `settings` override TESSALLOC_CONF key by key. Calling it again is harmless.
     """
-    text = _core.settings_text(settings)
+    text = core.settings_text(settings)
     if "paddle" not in sys.modules:
         build = find()
         if build is None:
@@ -152,7 +157,7 @@ def stats(device: int | None = None) -> dict[str, int]:
     if _attachment is None or _obstacle:
         cause = _obstacle or refusal() or "it was imported without Tessalloc, or with device:off"
         raise TessallocError(f"Paddle's GPU tensors are not Tessalloc's: {cause}")
-    return _core.stats(_attachment.core, _current_gpu() if device is None else device)
+    return core.stats(_attachment.allocator, _current_gpu() if device is None else device)
 
 
 @contextlib.contextmanager
@@ -162,7 +167,7 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
     if _has_begun or build is None:
         yield
         return
-    wants_gpu = build.has_cuda and _core.switches(settings).device
+    wants_gpu = build.has_cuda and core.switches(settings).device
     problem = build.layout_problem() if wants_gpu and build.is_supported else None
     if wants_gpu and build.is_supported and not problem and _attachment is None:
         _attachment = _load_adapter(build, settings)
@@ -175,9 +180,10 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
     if not build.is_supported:
         _give_up(_UNSUPPORTED.format(build.version))
         return
-    from tessalloc import _watch_paddle
+    from tessalloc._adapters.paddle import hooks
 
-    _watch_paddle.begin()
+    hooks.begin()
+    summary.print_at_exit(core.switches(settings))
     if problem:
         _give_up(problem)
     elif _attachment:
@@ -185,30 +191,30 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
 
 
 def _load_adapter(build: Build, settings: str) -> _Attachment:
-    core = _core.create(settings)
-    launch.record_if_asked(core)
+    allocator = core.create(settings)
+    core.record_if_asked(allocator)
     # See Note [Attaching to Paddle].
-    adapter = ctypes.CDLL(str(_core.packaged("lib/libtessalloc_paddle.so")), ctypes.RTLD_GLOBAL)
+    adapter = libraries.load_globally(packaged("lib/libtessalloc_paddle.so"))
     adapter.tessalloc_paddle_missing_symbol.restype = ctypes.c_char_p
-    adapter.tessalloc_paddle_attach(core, bytes(build.library or Path()))
-    return _Attachment(core, adapter, settings)
+    adapter.tessalloc_paddle_attach(allocator, bytes(build.library or Path()))
+    return _Attachment(allocator, adapter, settings)
 
 
 def _begin_on_gpu(attachment: _Attachment, build: Build) -> None:
-    from tessalloc import _share_paddle
+    from tessalloc._adapters.paddle import sharing
 
     if symbol := attachment.adapter.tessalloc_paddle_missing_symbol():
         _give_up(f"Paddle {build.version} does not export {symbol.decode()}")
         return
-    _share_paddle.begin(attachment.adapter)
-    progress.report_to(attachment.core, "paddle")
+    sharing.begin(attachment.adapter)
+    progress.report_to(attachment.allocator, "paddle")
     _check_service()
     atexit.register(_check_service)  # a script may set a flag later
     if _obstacle:
         return
-    _nccl.protect_captured_collectives(attachment.settings)
+    nccl.protect_captured_collectives(attachment.settings)
     if build.release >= (3, 0):
-        _notices.warn_once(
+        notices.warn_once(
             f"Tessalloc has never been run with a GPU build of Paddle {build.version}, only "
             "checked against its functions. TESSALLOC_CONF=device:off keeps Paddle's own allocator"
         )

@@ -2,19 +2,13 @@
 
 from typing import Any
 
-from tessalloc import (
-    _core,
-    _driver,
-    _nccl,
-    _notices,
-    _segments,
-    _shim,
-    _tickets,
-    _trial,
-    launch,
-    progress,
-)
-from tessalloc._core import TessallocError
+from tessalloc._adapters import nccl
+from tessalloc._adapters.torch import shim, tickets, trial
+from tessalloc._native import core, driver
+from tessalloc._support import notices
+from tessalloc._support.errors import TessallocError
+from tessalloc._support.package import covers_children
+from tessalloc._training import progress, summary
 from tessalloc.host import malloc
 
 OTHER_BACKEND = "cudaMallocAsync"
@@ -40,7 +34,7 @@ class Allocator:
 
 def allocator(**settings: object) -> Allocator:
     """Tessalloc, for `torch.cuda.memory.change_current_allocator`."""
-    text = _core.settings_text(settings)
+    text = core.settings_text(settings)
     _load_shim()
     return Allocator(text)
 
@@ -50,11 +44,11 @@ def install(**settings: object) -> None:
 
     `settings` override TESSALLOC_CONF key by key. Calling it again is harmless.
     """
-    text = _core.settings_text(settings)
+    text = core.settings_text(settings)
     # An earlier device="off" stands, but a fallback of `tessalloc run` does not.
     if _host_is_installed and not text and (is_installed() or not _left_to_torch):
         return
-    if _core.switches(text).device:
+    if core.switches(text).device:
         _install_for_gpus_if_any(text)
     _install_for_host(text)
 
@@ -62,11 +56,11 @@ def install(**settings: object) -> None:
 def install_at_import() -> None:
     """For `tessalloc run`, whose script has not asked for Tessalloc and can do without it."""
     global _left_to_torch
-    if _core.switches().device and _shim.refusal() is None:
+    if core.switches().device and shim.refusal() is None:
         _left_to_torch = _reason_to_stand_back()
     if _left_to_torch is None:
         return install()
-    _notices.warn_once(f"only the host tools are on, since {_left_to_torch}")
+    notices.warn_once(f"only the host tools are on, since {_left_to_torch}")
     return _install_for_host("")
 
 
@@ -82,7 +76,7 @@ def stats(device: int | None = None) -> dict[str, int]:
 
     if device is None:
         device = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
-    return _core.stats(_shim.load().tessalloc_torch_core(), device)
+    return core.stats(shim.load().tessalloc_torch_core(), device)
 
 
 def _reason_to_stand_back() -> str | None:
@@ -93,32 +87,32 @@ def _reason_to_stand_back() -> str | None:
             f"PyTorch's settings ask for backend:{OTHER_BACKEND}. For Tessalloc's allocator, take "
             "that out of PYTORCH_ALLOC_CONF and PYTORCH_CUDA_ALLOC_CONF"
         )
-    failure = _trial.failure()
+    failure = trial.failure()
     return failure.reason if failure else None
 
 
 def _load_shim() -> Any:
-    if _shim.refusal() is None and (failure := _trial.failure()):
+    if shim.refusal() is None and (failure := trial.failure()):
         raise TessallocError(f"{failure.reason}\n{failure.details}".strip())
-    return _shim.load()
+    return shim.load()
 
 
 def _install_for_gpus_if_any(settings: str) -> None:
-    refusal = _shim.refusal()
+    refusal = shim.refusal()
     import torch
 
     if refusal is None:
-        failure = _trial.failure()
+        failure = trial.failure()
         if failure and failure.sees_no_gpu:
-            _notices.warn_once(f"only the host tools are on, since {failure.reason}")
+            notices.warn_once(f"only the host tools are on, since {failure.reason}")
         else:
             _install_for_gpus(settings)
     elif torch.version.cuda is None:
-        _notices.warn_once("this torch has no CUDA, so only the host tools are on")
-    elif _driver.has_gpu():
+        notices.warn_once("this torch has no CUDA, so only the host tools are on")
+    elif driver.has_gpu():
         raise TessallocError(f"{refusal}. For the host tools alone, set TESSALLOC_CONF=device:off")
     else:
-        _notices.warn_once(f"only the host tools are on: {refusal}")
+        notices.warn_once(f"only the host tools are on: {refusal}")
 
 
 def _install_for_host(settings: str) -> None:
@@ -126,46 +120,47 @@ def _install_for_host(settings: str) -> None:
     global _host_is_installed
     if _host_is_installed:
         return
-    _shim.refusal()  # raises if there is no torch at all
+    shim.refusal()  # raises if there is no torch at all
     _host_is_installed = True
-    _tickets.accept(_receive_ticket)
+    summary.print_at_exit(core.switches(settings))
+    tickets.accept(_receive_ticket)
     try:
-        from tessalloc import _watch_torch
+        from tessalloc._adapters.torch import hooks
 
-        _watch_torch.begin()
+        hooks.begin()
     except (ImportError, AttributeError) as error:
-        _notices.warn_once(f"steps and epochs cannot be seen in this torch: {error}")
+        notices.warn_once(f"steps and epochs cannot be seen in this torch: {error}")
         return
-    if _core.switches(settings).jemalloc and malloc.is_stock() and not _trial.has_failed():
+    if core.switches(settings).jemalloc and malloc.is_stock() and not trial.has_failed():
         try:
-            _shim.serve_cpu_tensors()
+            shim.serve_cpu_tensors()
         except TessallocError as error:
-            _notices.warn_once(f"CPU tensors stay on the C library's malloc: {error}")
+            notices.warn_once(f"CPU tensors stay on the C library's malloc: {error}")
 
 
 def _install_for_gpus(settings: str) -> None:
     global _installed_settings
     if _installed_settings is not None and not settings:
         return
-    shim = _load_shim()
+    library = _load_shim()
     import torch
 
     replaced = torch.cuda.get_allocator_backend()
-    core = _core.create(settings)
-    launch.record_if_asked(core)
-    pinned, maps = _core.switches(settings).pinned, _segments.are_mapped(settings)
-    if shim.tessalloc_torch_install(core, pinned, maps):
-        progress.report_to(core)
+    fresh = core.create(settings)
+    core.record_if_asked(fresh)
+    switches = core.switches(settings)
+    if library.tessalloc_torch_install(fresh, switches.pinned, not switches.plain_segments):
+        progress.report_to(fresh)
         if _installed_settings is None:
-            _tickets.accept(_receive_ticket)
-            _tickets.send(receivers_are_covered=launch.covers_children())
-            _complete_settings_text(shim)
+            tickets.accept(_receive_ticket)
+            tickets.send(receivers_are_covered=covers_children())
+            _complete_settings_text(library)
             _announce(replaced)
         if torch.distributed.is_available() and torch.distributed.is_nccl_available():
-            _nccl.protect_captured_collectives(settings)
+            nccl.protect_captured_collectives(settings)
         _installed_settings = settings
         return
-    _core.library().tessalloc_destroy(core)
+    core.library().tessalloc_destroy(fresh)
     if _installed_settings is None:
         raise TessallocError(
             "it is too late to install Tessalloc: PyTorch has already set up its CUDA allocator. "
@@ -182,20 +177,20 @@ def _install_for_gpus(settings: str) -> None:
 def _announce(replaced_backend: str) -> None:
     import torch
 
-    if _shim.is_untested():
-        _notices.say_once(f"torch {torch.__version__} is untested, but passed the self-check")
+    if shim.is_untested():
+        notices.say_once(f"torch {torch.__version__} is untested, but passed the self-check")
     if replaced_backend == OTHER_BACKEND:
-        _notices.warn_once(f"Tessalloc was installed in place of backend:{OTHER_BACKEND}")
+        notices.warn_once(f"Tessalloc was installed in place of backend:{OTHER_BACKEND}")
 
 
-def _complete_settings_text(shim: Any) -> None:
+def _complete_settings_text(library: Any) -> None:
     """For libraries that read the settings, switch expandable_segments off, and put them back."""
     import torch
 
     name = "_accelerator_getAllocatorSettings"  # which the oldest versions lack
 
     def settings_text() -> str:
-        text: bytes = shim.tessalloc_torch_settings()
+        text: bytes = library.tessalloc_torch_settings()
         return text.decode(errors="replace")
 
     if hasattr(torch._C, name):
@@ -207,10 +202,10 @@ def _receive_ticket(ticket: bytes) -> bytes:
     parent's `__main__` guard, so this does."""
     try:
         if not is_installed():
-            if _left_to_torch or not _core.switches().device:
+            if _left_to_torch or not core.switches().device:
                 reason = _left_to_torch or "TESSALLOC_CONF has device:off"
                 raise TessallocError(f"it is off in this process, since {reason}")
             _install_for_gpus("")
     except TessallocError as error:
-        raise TessallocError(f"{_tickets.CAUSE}: {error}. {_tickets.SENDERS_CURE}") from None
+        raise TessallocError(f"{tickets.CAUSE}: {error}. {tickets.SENDERS_CURE}") from None
     return ticket

@@ -2,6 +2,8 @@ find_package(GTest CONFIG REQUIRED)
 
 function(add_suite name)
   add_executable(${name} ${ARGN})
+  # GoogleTest's macros take long to optimise, and the time of a test goes into the libraries.
+  target_compile_options(${name} PRIVATE -O0)
   # The allocator opens libcuda.so.1 by name, and finds the simulated one already loaded.
   target_link_libraries(${name} PRIVATE tessalloc_objects simgpu GTest::gmock_main)
   add_test(NAME ${name} COMMAND ${name})
@@ -9,7 +11,7 @@ function(add_suite name)
 endfunction()
 
 add_suite(core_test allocation_test.cpp cuda_abi_test.cpp defragmentation_test.cpp
-          failures_test.cpp neighbours_test.cpp pinned_test.cpp pools_test.cpp settings_test.cpp
+          failures_test.cpp host_memory_test.cpp neighbours_test.cpp pinned_test.cpp pools_test.cpp settings_test.cpp
           sharing_test.cpp simgpu_test.cpp spill_test.cpp stream_rule_test.cpp streams_test.cpp
           training_test.cpp)
 add_suite(cached_path_test cached_path_test.cpp)

@@ -3,8 +3,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <future>
+
 #include "api/handle.h"
-#include "device/release.h"
 #include "fixture.h"
 
 namespace tessalloc {
@@ -13,7 +14,7 @@ namespace {
 class Neighbours : public AllocatorTest {
  protected:
   bool yields(size_t bytes, std::chrono::milliseconds patience = std::chrono::seconds(60)) const {
-    return yield_to_neighbour(allocator->device(0), bytes, patience);
+    return allocator->device(0).release().yield_to_neighbour(bytes, patience);
   }
 };
 
@@ -95,9 +96,19 @@ TEST_F(Neighbours, TheChildOfAForkTouchesNeitherLocksNorDriver) {
   start();
   const Tensor tensor = make(8 * kMiB);
   tessalloc_record_stream(allocator, tensor.pointer, new_stream());
-  Device& device = allocator->device(0);
-  const std::lock_guard as_if_by_another_thread(device.growth);
-  const std::lock_guard and_by_a_third(device.lock);
+  // Another thread stops where it reports a new mapping, which is inside both locks.
+  struct Pause {
+    std::promise<void> reached, over;
+  } pause;
+  const auto stop_there = [](void* context, const tessalloc_change* change) {
+    if (change->action != TESSALLOC_SEGMENT_MAPPED) return;
+    static_cast<Pause*>(context)->reached.set_value();
+    static_cast<Pause*>(context)->over.get_future().wait();
+  };
+  const tessalloc_hooks hooks{stop_there, nullptr, nullptr, &pause};
+  tessalloc_set_hooks(allocator, &hooks);
+  auto growing = std::async(std::launch::async, [&] { return try_allocate(32 * kMiB); });
+  pause.reached.get_future().wait();
   const pid_t child = fork();
   if (child == 0) {
     alarm(60);
@@ -109,6 +120,8 @@ TEST_F(Neighbours, TheChildOfAForkTouchesNeitherLocksNorDriver) {
     tessalloc_destroy(allocator);
     _exit(quiet && simgpu_calls("cuCtxGetCurrent") == calls ? 0 : 1);
   }
+  pause.over.set_value();
+  EXPECT_EQ(growing.get(), TESSALLOC_OK);
   int status = -1;
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);

@@ -77,7 +77,7 @@ TEST_P(RandomPrograms, KeepEveryByteAndLoseNoMemory) {
     start(kCapacity, GetParam().settings, GetParam().devices);
     simgpu_set_driver_version(GetParam().driver_version);
     for (int device = 0; device < GetParam().devices; ++device) {
-      allocator->device(device).warning_sink = [](const std::string&) {};
+      allocator->device(device).warnings().set_sink([](const std::string&) {});
     }
     Mirror mirror(allocator);
     run_programs(seed);

@@ -1,4 +1,4 @@
-#include "settings.h"
+#include "settings/settings.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
@@ -49,10 +49,10 @@ TEST(Settings, SpellingsAgree) {
                            "\"page-size=8M;slack=2.5%\r\nsegments='plain'\"",
                            "slack:2.5%,page_size:8M,segments:plain,slack:2.5%",
                            "page size: 8 Mi  slack = 2.5 %\tsegments:plain"}) {
-    EXPECT_THAT(parsed(text), testing::FieldsAre(8 * kMiB, 0.025, true, std::nullopt, 0, _))
-        << text;
+    EXPECT_THAT(parsed(text), testing::FieldsAre(8 * kMiB, 0.025, std::nullopt, 0, _)) << text;
+    EXPECT_TRUE(parsed(text).switches.plain_segments) << text;
   }
-  EXPECT_THAT(parsed(" "), testing::FieldsAre(0, 0.04, false, std::nullopt, 0, _));
+  EXPECT_THAT(parsed(" "), testing::FieldsAre(0, 0.04, std::nullopt, 0, _));
   EXPECT_EQ(parsed("Headroom = 1.5 G").headroom, 1536 * kMiB);
   EXPECT_EQ(parsed("headroom:0").headroom, 0U);
   EXPECT_EQ(parsed("headroom:Auto").headroom, std::nullopt);
@@ -61,13 +61,19 @@ TEST(Settings, SpellingsAgree) {
 }
 
 TEST(Settings, SwitchesAreReadAsPeopleTypeThem) {
-  EXPECT_THAT(parsed("").switches, testing::FieldsAre(1, 1, 1, 1, 60, 0));
+  EXPECT_THAT(parsed("").switches,
+              testing::FieldsAre(1, 1, 1, 1, 60, 0, TESSALLOC_SUMMARY_AUTO, 0));
   for (const char* text :
-       {"device:off,jemalloc:off,pinned:off,watchdog:off,stall:90s,host_limit:2GiB",
+       {"device:off,jemalloc:off,pinned:off,watchdog:off,stall:90s,host_limit:2GiB,summary:off",
         "Device=False; JEMALLOC: 0; pinned: No; watchdog:OFF; stall: 1.5 Min; "
-        "host-limit: 2 g"}) {
-    EXPECT_THAT(parsed(text).switches, testing::FieldsAre(0, 0, 0, 0, 90, 2 * kGiB)) << text;
+        "host-limit: 2 g; Summary = No"}) {
+    EXPECT_THAT(parsed(text).switches,
+                testing::FieldsAre(0, 0, 0, 0, 90, 2 * kGiB, TESSALLOC_SUMMARY_OFF, 0))
+        << text;
   }
+  EXPECT_EQ(parsed("summary: On").switches.summary, TESSALLOC_SUMMARY_ON);
+  EXPECT_EQ(parsed("summary:AUTO").switches.summary, TESSALLOC_SUMMARY_AUTO);
+  EXPECT_THAT([] { parsed("summary:brief"); }, ThrowsMessage<Error>(HasSubstr("on, off and auto")));
 }
 
 TEST(Settings, TimesAreReadAsPeopleTypeThem) {
@@ -87,7 +93,7 @@ TEST(Settings, ABareNumberUnderTwoMiBNeedsAUnit) {
     }
   }
   EXPECT_THAT(parsed("page_size:2097152,headroom:512B,spill:0"),
-              testing::FieldsAre(2 * kMiB, _, _, 512, 0, _));
+              testing::FieldsAre(2 * kMiB, _, 512, 0, _));
   EXPECT_EQ(parse_size("4096"), 4096U);  // as tessalloc_parse_size promises
 }
 
@@ -99,7 +105,7 @@ TEST(Settings, APercentageIsOfTheMemoryThatTheJobMayHave) {
   };
   Settings settings;
   EXPECT_THAT([&] { settings.apply("spill:50%", "", root); },
-              ThrowsMessage<Error>(HasSubstr("meminfo")));
+              ThrowsMessage<Error>(HasSubstr("memory is unknown")));
   write("/proc/meminfo", "MemTotal: 67108864 kB\nMemAvailable: 1048576 kB\n");
   settings.apply("spill:50%", "", root);
   EXPECT_EQ(settings.spill, 32 * kGiB);
@@ -177,8 +183,7 @@ TEST(Settings, MangledTextGivesSoundValuesOrAMessage) {
 
 TEST(Settings, ArgumentsOverrideTheEnvironmentKeyByKey) {
   setenv("TESSALLOC_CONF", "slack:1%,page_size:4MiB", 1);  // NOLINT(concurrency-mt-unsafe)
-  EXPECT_THAT(Settings::load("page_size:auto"),
-              testing::FieldsAre(0, 0.01, false, std::nullopt, 0, _));
+  EXPECT_THAT(Settings::load("page_size:auto"), testing::FieldsAre(0, 0.01, std::nullopt, 0, _));
   unsetenv("TESSALLOC_CONF");  // NOLINT(concurrency-mt-unsafe)
 }
 

@@ -35,7 +35,7 @@ TEST_F(Soak, NothingDriftsAndNoByteIsWrong) {
   const size_t epochs = asked ? std::stoul(asked) : 40;
   const int operations = asked ? 100000 : 2500;
   start(kCapacity, "spill:32MiB");
-  allocator->device(0).warning_sink = [](const std::string&) {};
+  allocator->device(0).warnings().set_sink([](const std::string&) {});
   const std::vector streams = {kDefaultStream, new_stream(), new_stream(), new_stream(0, false)};
   std::array levels = {
       Level{"metadata bytes", metadata_bytes, 512 * kKiB}, Level{"mappings", simgpu_mappings, 64},

@@ -7,7 +7,7 @@
 
 #include "api/handle.h"
 #include "fixture.h"
-#include "support/host_memory.h"
+#include "os/host_memory.h"
 #include "tessalloc/training.h"
 
 namespace tessalloc {
@@ -21,7 +21,8 @@ class Spill : public AllocatorTest {
   void begin(const char* settings = "spill:64MiB,headroom:0") {
     start(64 * kMiB, settings);
     simgpu_hold_work(1);
-    allocator->device(0).warning_sink = [&](const std::string& text) { warnings.push_back(text); };
+    allocator->device(0).warnings().set_sink(
+        [&](const std::string& text) { warnings.push_back(text); });
   }
 
   static bool on_host(const Tensor& tensor) {
@@ -194,7 +195,7 @@ TEST(HostMemory, TheTightestLimitCountsLessAMargin) {
     std::ofstream(root + path) << content << '\n';
   };
   write("/proc/meminfo", "MemTotal:  104857600 kB\nMemFree: 1 kB\nMemAvailable:  52428800 kB");
-  EXPECT_EQ(host_memory_to_spare(root), 42 * kGiB);
+  EXPECT_EQ(os::host_memory_to_spare(root), 42 * kGiB);
 
   write("/proc/self/cgroup", "0::/job/task");
   write("/sys/fs/cgroup/job/task/memory.max", "max");
@@ -202,15 +203,16 @@ TEST(HostMemory, TheTightestLimitCountsLessAMargin) {
   write("/sys/fs/cgroup/job/memory.current", 8 * kGiB);
   write("/sys/fs/cgroup/job/memory.stat",
         "active_file 5\ninactive_file " + std::to_string(2 * kGiB));
-  EXPECT_EQ(host_memory_to_spare(root), 3 * kGiB);
-  EXPECT_THAT(host_memory(root).machine,
+  EXPECT_EQ(os::host_memory_to_spare(root), 3 * kGiB);
+  EXPECT_THAT(os::host_memory(root).machine,
               testing::FieldsAre(100 * kGiB, 50 * kGiB, 50 * kGiB - kKiB));
-  EXPECT_THAT(host_memory(root).cgroup, testing::FieldsAre(10 * kGiB, 6 * kGiB - 5, 2 * kGiB + 5));
+  EXPECT_THAT(os::host_memory(root).cgroup,
+              testing::FieldsAre(10 * kGiB, 6 * kGiB - 5, 2 * kGiB + 5));
 
   write("/proc/self/cgroup", "5:cpu:/memory\n4:memory:/docker/1");
   write("/sys/fs/cgroup/memory/memory.limit_in_bytes", 10 * kGiB);
   write("/sys/fs/cgroup/memory/memory.usage_in_bytes", 10 * kGiB - kMiB);
-  EXPECT_EQ(host_memory_to_spare(root), 0U);
+  EXPECT_EQ(os::host_memory_to_spare(root), 0U);
   std::filesystem::remove_all(root);
 }
 

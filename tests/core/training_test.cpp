@@ -29,7 +29,8 @@ class Training : public AllocatorTest {
     start(capacity, settings);
     kept.clear();
     warnings.clear();
-    allocator->device(0).warning_sink = [&](const std::string& text) { warnings.push_back(text); };
+    allocator->device(0).warnings().set_sink(
+        [&](const std::string& text) { warnings.push_back(text); });
     keep(kWeights);
   }
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 import torch
 
-import peers
 import probes
 import simgpu
-from figures import print_table
-from peers import DEFAULT, EXPANDABLE, PEERS, TESSALLOC
+from simgpu import peers
+from simgpu.peers import DEFAULT, EXPANDABLE, PEERS, TESSALLOC
 
 HERE = Path(__file__).parent
+MEASURE = simgpu.ROOT / "bench/workloads/measure_torch.py"
 TIMED_WORKLOADS = ("graphs", "streams", "classifier", "speech", "detector")
 
 
@@ -136,6 +136,12 @@ def check_features(session):
     )
 
 
+def print_table(header, rows):
+    for row in (header, ["---"] * len(header), *rows):
+        print("|", " | ".join(row), "|")
+    print()
+
+
 def time_driver_calls(session):
     try:
         costs = session.report(DEFAULT, HERE / "driver_costs.py")
@@ -160,9 +166,9 @@ def time_steps(session):
     rows = []
     try:
         for name in TIMED_WORKLOADS[:1] if session.rehearsal else TIMED_WORKLOADS:
-            runs = [session.report(peer, peers.MEASURE, name) for peer in PEERS]
+            runs = [session.report(peer, MEASURE, name) for peer in PEERS]
             limit = int(1.03 * runs[-1]["live"])
-            runs += [session.report(p, peers.MEASURE, name, "--limit", limit) for p in tight_peers]
+            runs += [session.report(p, MEASURE, name, "--limit", limit) for p in tight_peers]
             rows.append([name, *map(cell, runs)])
     except subprocess.TimeoutExpired:
         print(f"Out of time; not measured: {', '.join(TIMED_WORKLOADS[len(rows) :])}")

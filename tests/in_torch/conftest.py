@@ -1,4 +1,4 @@
-"""The allocator as PyTorch sees it. test_torch.py runs this folder on two simulated 1 GiB GPUs."""
+"""The allocator as PyTorch sees it. test_in_torch.py runs these on two simulated 1 GiB GPUs."""
 
 import gc
 

@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader
 
 import tessalloc
 from helpers import MIB, empty
-from tessalloc import _passes, _watch_torch, progress
+from tessalloc import progress
+from tessalloc._adapters.torch import hooks
+from tessalloc._training import passes
 
 
 def position():
@@ -24,8 +26,8 @@ def position():
 @pytest.fixture
 def since_start(monkeypatch):
     """The epoch and the step, counted from this test's start, and the phase."""
-    monkeypatch.setattr(_watch_torch, "_passes", _passes.Passes())
-    monkeypatch.setattr(_watch_torch._loaders, "_passes", _watch_torch._passes)
+    monkeypatch.setattr(hooks, "_passes", passes.Passes())
+    monkeypatch.setattr(hooks._loaders, "_passes", hooks._passes)
     monkeypatch.setattr(progress._progress, "script_ends_epochs", False)
     monkeypatch.setattr(progress._progress, "script_ends_steps", False)
     epochs, steps, _ = position()

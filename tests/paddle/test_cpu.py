@@ -166,10 +166,10 @@ def test_a_cache_that_is_left_out_preallocates_nothing(script, tmp_path):
     succeeded(run("c++", *options, source, core, *stubs, "-o", library))
     path = script("""
         import ctypes, sys
-        from tessalloc import _core
+        from tessalloc._native import core
 
         if sys.argv[2] == "attached":
-            path = _core.packaged("lib/libtessalloc_paddle.so")
+            path = core.packaged("lib/libtessalloc_paddle.so")
             ctypes.CDLL(str(path), ctypes.RTLD_GLOBAL).tessalloc_paddle_attach(
                 None, sys.argv[1].encode()
             )

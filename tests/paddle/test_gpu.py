@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 
-import paddle_peers
-import paddleseg_case
 from conftest import launch, run
-from paddle_peers import DEFAULT, MIB, TESSALLOC
-from programs import succeeded
+from inner_runs import cases_in, check_case, inner_arguments
+from programs import recipe, succeeded
+from simgpu import ROOT, paddle_peers
 from simgpu.for_paddle import environment
+from simgpu.paddle_peers import DEFAULT, MIB, TESSALLOC
 
+INSIDE = Path(__file__).with_name("inside")
+WORKLOADS = ROOT / "bench/workloads"
 # Prints how often ten temporaries of one size reached cudaMalloc.
 COUNT_MALLOCS = """
     from kernels import block, gpu
@@ -23,10 +25,28 @@ COUNT_MALLOCS = """
 """
 
 
-def test_all_that_one_process_can_show():
-    inside = Path(__file__).with_name("inside")
-    options = ("-q", "-p", "no:cacheprovider", f"--confcutdir={inside}")
-    succeeded(launch("-m", "pytest", *options, inside, env=environment(mib=1024, devices=2)))
+@pytest.fixture(scope="module")
+def inner_run(tmp_path_factory):
+    report = tmp_path_factory.mktemp("inside") / "report.xml"
+    return report, launch(*inner_arguments(INSIDE, report), env=environment(mib=1024, devices=2))
+
+
+@pytest.mark.xdist_group("inside")
+@pytest.mark.parametrize("case", cases_in(INSIDE))
+def test_inside(case, inner_run):
+    check_case(case, inner_run[0])
+
+
+@pytest.mark.xdist_group("inside")
+def test_their_process_ends_cleanly(inner_run):
+    succeeded(inner_run[1])
+
+
+def test_the_recipe_ends_with_a_summary(script):
+    job = script(recipe("Paddle", "python") + "\npaddle.empty([1 << 20])\n")
+    result = run(sys.executable, job, env=environment() | {"TESSALLOC_CONF": "summary:on"})
+    succeeded(result)
+    assert "GPU 0 peaked at 4.00 MiB live" in result.stderr
 
 
 def test_variables_alone_do_it_and_other_processes_load_nothing(script):
@@ -135,7 +155,7 @@ def test_a_bad_setting_stops_the_import(script):
     assert "tessalloc: error:" in result.stderr and "spil" in result.stderr
 
 
-def test_spilled_tensors_come_back_unless_a_loader_copies_to_the_device(script, tmp_path):
+def test_spilled_tensors_come_back_once_the_loaders_thread_sleeps(script, tmp_path):
     path = script("""
         import time
         import paddle
@@ -157,9 +177,14 @@ def test_spilled_tensors_come_back_unless_a_loader_copies_to_the_device(script, 
                     survivor = fill(block(100), 1)
                     assert gpu.simgpu_host_used() > 0
                     del peak
-                    time.sleep(0.5)  # until the loader's queue is full
-                optimizer.step()
-                if step == 2:
+                    gpu.simgpu_hold_work(1)
+                    verify(survivor, 1)
+                    optimizer.step()
+                    print(gpu.simgpu_host_used() > 0)
+                    gpu.simgpu_hold_work(0)
+                    deadline = time.monotonic() + 60  # for the loader's queue to fill
+                    while gpu.simgpu_host_used() and time.monotonic() < deadline:
+                        optimizer.step()
                     print(gpu.simgpu_host_used() > 0)
                     verify(survivor, 1)
                     del survivor
@@ -167,7 +192,7 @@ def test_spilled_tensors_come_back_unless_a_loader_copies_to_the_device(script, 
     trace = tmp_path / "job.trace"
     settings = environment(mib=256) | {"TESSALLOC_CONF": "spill:256MiB"}
     result = launch("--record", trace, path, env=settings)
-    assert succeeded(result).split() == ["False", "True"]
+    assert succeeded(result).split() == ["True", "False"] * 2
     assert "stay spilled" in result.stderr
 
     replay = json.loads(
@@ -201,10 +226,10 @@ def test_only_a_tensor_of_the_system_allocator_goes_to_another_process(script):
 
 
 def test_a_variable_size_loop_needs_little_more_than_its_live_peak():
-    arguments = ["sequences", "--pending"]
-    roomy = paddle_peers.measure(TESSALLOC, arguments, 24576)
+    arguments = [WORKLOADS / "measure_paddle.py", "sequences", "--pending"]
+    roomy = paddle_peers.report(TESSALLOC, arguments, 24576)
     assert roomy["reserved"] <= 1.05 * roomy["live"]
-    tight = paddle_peers.measure(TESSALLOC, arguments, math.floor(1.02 * roomy["live"] / MIB))
+    tight = paddle_peers.report(TESSALLOC, arguments, math.floor(1.02 * roomy["live"] / MIB))
     assert tight["fits"]
 
 
@@ -218,6 +243,8 @@ def test_a_variable_size_loop_needs_little_more_than_its_live_peak():
     ],
 )
 def test_paddlesegs_unet3plus(peer, mib, settings, expected):
-    result = paddle_peers.run(peer, [paddleseg_case.TRAIN, "--epochs", 1], mib, settings)
-    assert paddleseg_case.outcome(result).startswith(expected)
+    result = paddle_peers.run(
+        peer, [WORKLOADS / "paddleseg_train.py", "--epochs", 1], mib, settings
+    )
+    assert paddle_peers.outcome(result).startswith(expected)
     assert "simgpu: violation" not in result.stderr

@@ -11,6 +11,7 @@ from conftest import run
 from programs import succeeded
 from simgpu_cases import cases_of, races, ranks, values
 
+pytestmark = pytest.mark.xdist_group("computing")
 TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1")
 CASES = [(module, name) for module in (values, races, ranks) for name in cases_of(vars(module))]
 RACE = """

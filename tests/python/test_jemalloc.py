@@ -94,11 +94,13 @@ def test_other_programs_get_no_thread():
 
 def test_an_idle_fork_gives_its_pages_back(script):
     job = script(f"""{HELPERS}
+    import signal
+
     ready, done = os.pipe()
     if not (child := os.fork()):
         kept = litter()
         os.write(done, b"!")
-        time.sleep(60)
+        signal.pause()
     os.read(ready, 1)
     deadline = time.monotonic() + 30
     while resident_mib(child) > 100 and time.monotonic() < deadline:

@@ -1,60 +1,184 @@
-"""Dependencies point one way, in the order that docs/architecture.md gives."""
+"""The tree has the shape that docs/architecture.md gives it."""
 
 import ast
-import graphlib
 import re
+import sys
 
+import pytest
+
+from conftest import run
+from programs import succeeded
 from simgpu import ROOT
 
 CORE, PACKAGE = ROOT / "allocator/src", ROOT / "python/tessalloc"
+ADAPTERS = (ROOT / "torch_ext", ROOT / "paddle_ext")
 INCLUDE = re.compile(r'#include "(.+)"')
+SYSTEM_PATH = re.compile(r"""["']/(proc|sys|dev)/""")
+# C++'s own headers have no suffix. These have one, and are the frameworks' or CUDA's.
+FOREIGN_HEADER = re.compile(r"(c10|ATen|torch)/|cuda")
+SYSTEM_MODULES = {
+    "fcntl",
+    "mmap",
+    "posix",
+    "psutil",
+    "pwd",
+    "resource",
+    "select",
+    "signal",
+    "socket",
+}
+PORTABLE_IN_OS = {
+    "environ",
+    "fsdecode",
+    "fsencode",
+    "getpid",
+    "getppid",
+    "isatty",
+    "path",
+    "pathsep",
+}
 
 
-def documented_layers():
-    rows = re.findall(r"^\| (`\w+/`.*?|top level) \|", read("docs/architecture.md"), re.MULTILINE)
-    return {name: rank for rank, row in enumerate(rows) for name in re.findall(r"\w+/|top", row)}
+def cpp_files(*folders):
+    return [
+        path for folder in folders for path in folder.rglob("*") if path.suffix in (".h", ".cpp")
+    ]
 
 
-def read(path):
-    return (ROOT / path).read_text()
+def ranks_under(heading):
+    """Of the folders in that section's table, whose rows run from the bottom layer up."""
+    text = (ROOT / "docs/architecture.md").read_text().partition(f"### {heading}\n")[2]
+    rows = re.findall(r"^\| (`.*?|top level) \|", text.partition("\n#")[0], re.MULTILINE)
+    return {name: rank for rank, row in enumerate(rows) for name in re.findall(r"[\w.]+/?", row)}
+
+
+def upward(edges, ranks):
+    return sorted((a, b) for a, b in edges if a != b and ranks[b] >= ranks[a])
 
 
 def layer(name):
-    if name.startswith("settings."):
-        return "support/"
     return name.partition("/")[0] + "/" if "/" in name else "top"
 
 
 def test_each_folder_of_the_core_includes_only_earlier_ones():
-    ranks = documented_layers()
     edges = {
         (layer(str(path.relative_to(CORE))), layer(header))
-        for path in CORE.rglob("*.*")
-        for header in INCLUDE.findall(read(path))
+        for path in cpp_files(CORE)
+        for header in INCLUDE.findall(path.read_text())
         if (CORE / header).exists()
     }
-    assert ("device/", "backing/") in edges
-    assert [(a, b) for a, b in edges if a != b and ranks[b] >= ranks[a]] == []
+    assert ("device/", "pages/") in edges
+    assert upward(edges, ranks_under("The core")) == []
+
+
+def files_that_hold(pattern, *folders):
+    found = (path for path in cpp_files(*folders) if re.search(pattern, path.read_text()))
+    return sorted(
+        str(path.relative_to(CORE if path.is_relative_to(CORE) else ROOT)) for path in found
+    )
+
+
+def test_no_part_of_a_device_knows_the_whole():
+    assert files_that_hold('"device/device.h"', CORE / "device") == ["device/device.cpp"]
+
+
+def test_one_engine_maps_and_one_file_loads_the_driver():
+    mapping = r"driver_?\.(map|unmap|grant_access|reserve_addresses|create_page)\("
+    assert files_that_hold(mapping, CORE) == ["mapping/mapper.cpp"]
+    # The preloaded library only looks whether the driver is loaded already.
+    loaders = files_that_hold(r'\("libcuda\.so\.1"', CORE, *ADAPTERS)
+    assert loaders == ["driver/cuda_library.cpp"]
+    assert [path for path in PACKAGE.rglob("*.py") if "libcuda" in path.read_text()] == []
+
+
+def test_locks_are_held_by_scope():
+    # The guards themselves, and the handlers that hold a lock across a fork.
+    allowed = ["paddle_ext/fork_safe_mutex.h", "process.cpp", "support/mutex.h"]
+    assert files_that_hold(r"\.unlock\(\)", CORE, ROOT / "paddle_ext") == allowed
+
+
+def test_only_one_folder_of_the_cpp_calls_the_operating_system():
+    def system_uses(path):
+        headers = re.findall(r"#include <(.+\.h)>", path.read_text())
+        paths = SYSTEM_PATH.findall(path.read_text())
+        return [name for name in headers if not FOREIGN_HEADER.match(name)] + paths
+
+    users = {path for path in cpp_files(CORE, *ADAPTERS) if system_uses(path)}
+    assert CORE / "os/socket.cpp" in users
+    assert [path for path in users if not path.is_relative_to(CORE / "os")] == []
 
 
 def test_the_adapters_see_only_the_c_api():
-    for folder in (ROOT / "torch_ext", ROOT / "paddle_ext"):
-        headers = {name for path in folder.glob("*.*") for name in INCLUDE.findall(read(path))}
+    for folder in ADAPTERS:
+        headers = {
+            name for path in folder.glob("*.*") for name in INCLUDE.findall(path.read_text())
+        }
         assert "tessalloc/tessalloc.h" in headers or "tessalloc/pools.h" in headers
         assert [h for h in headers if not h.startswith("tessalloc/") and "/" in h] == []
-        assert "allocator/src" not in "".join(map(read, folder.glob("CMakeLists.txt")))
+        assert all(
+            "allocator/src" not in path.read_text() for path in folder.glob("CMakeLists.txt")
+        )
 
 
-def imported_parts(path):
-    for node in ast.walk(ast.parse(read(path))):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("tessalloc"):
-            yield from (f"{node.module}.{each.name}".split(".")[1] for each in node.names)
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (each.name for each in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{each.name}" for each in node.names)
 
 
-def test_no_parts_of_the_package_import_each_other_in_a_circle():
-    uses = {}
-    for path in PACKAGE.rglob("*.py"):
-        part = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        uses.setdefault(part, set()).update(set(imported_parts(path)) - {part})
-    order = list(graphlib.TopologicalSorter(uses).static_order())
-    assert order.index("_core") < order.index("host") < order.index("torch") < order.index("cli")
+def part(name):
+    return f"{name}/" if (PACKAGE / name).is_dir() else f"{name.removesuffix('.py')}.py"
+
+
+def test_each_part_of_the_package_imports_only_earlier_ones():
+    edges = {
+        (part(path.relative_to(PACKAGE).parts[0]), part(name.split(".")[1]))
+        for path in PACKAGE.rglob("*.py")
+        for name in imports(path)
+        if name.startswith("tessalloc.")
+    }
+    assert ("torch.py", "_adapters/") in edges
+    assert upward(edges, ranks_under("The Python package")) == []
+
+
+def test_only_one_folder_of_the_package_calls_the_operating_system():
+    def system_uses(path):
+        text = path.read_text()
+        attributes = {
+            node.attr
+            for node in ast.walk(ast.parse(text))
+            if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "os"
+        }
+        modules = {name.partition(".")[0] for name in imports(path)} & SYSTEM_MODULES
+        libc = re.findall(r"CDLL\(None|RTLD_", text)
+        return [*modules, *attributes - PORTABLE_IN_OS, *libc, *SYSTEM_PATH.findall(text)]
+
+    users = {path: uses for path in PACKAGE.rglob("*.py") if (uses := system_uses(path))}
+    assert PACKAGE / "_os/sockets.py" in users
+    assert {path: uses for path, uses in users.items() if path.parent.name != "_os"} == {}
+
+
+def test_tests_and_benchmarks_do_not_import_each_other():
+    def imported_by(folder):
+        return {name.partition(".")[0] for path in folder.rglob("*.py") for name in imports(path)}
+
+    of_tests = {"tests", *(path.stem for path in (ROOT / "tests").iterdir())} - {"paddle"}
+    assert "simgpu" in imported_by(ROOT / "tests") & imported_by(ROOT / "bench")
+    assert "bench" not in imported_by(ROOT / "tests") | imported_by(ROOT / "simgpu")
+    assert of_tests & (imported_by(ROOT / "bench") | imported_by(ROOT / "simgpu")) == set()
+
+
+def test_few_modules_lie_loose():
+    assert len(list(PACKAGE.glob("*.py"))) <= 8
+    assert len(list((ROOT / "bench").glob("*.py"))) <= 4
+
+
+@pytest.mark.parametrize("first", ["", "import torch"])
+def test_importing_the_package_loads_little_of_it(first):
+    source = f"{first}\nimport sys, tessalloc\nprint(*sys.modules)"
+    loaded = succeeded(run(sys.executable, "-c", source)).split()
+    ours = [name for name in loaded if name.partition(".")[0] == "tessalloc"]
+    assert 0 < len(ours) <= 8
+    assert [name for name in ours if re.search("torch|paddle|adapters", name)] == []

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conftest import cli
-from tessalloc import _core, replay
+from tessalloc import replay
+from tessalloc._native import core
 
 START = b"\x80\x04"
 
@@ -101,7 +102,7 @@ plain_data = st.recursive(
 
 @given(plain_data, st.integers(2, 5))
 def test_plain_data_passes_the_check_and_half_of_it_does_not(value, protocol):
-    check, data = _core.library().tessalloc_check_pickle, pickle.dumps([value, value], protocol)
-    assert check(data, len(data)) == _core.OK
+    check, data = core.library().tessalloc_check_pickle, pickle.dumps([value, value], protocol)
+    assert check(data, len(data)) == core.OK
     if protocol >= 4:  # before it, sets and bytes name a global, where the check stops
-        assert check(data, len(data) // 2) == _core.INVALID_ARGUMENT
+        assert check(data, len(data) // 2) == core.INVALID_ARGUMENT

@@ -7,7 +7,7 @@ import pytest
 
 from conftest import run
 from programs import succeeded
-from tessalloc import _nccl
+from tessalloc._adapters import nccl
 
 VARIABLE = "NCCL_GRAPH_REGISTER"
 
@@ -31,9 +31,9 @@ def test_only_an_old_nccl_on_mapped_memory_is_held_back(
     monkeypatch, capsys, version, variables, settings, expected, warns
 ):
     monkeypatch.setattr(os, "environ", dict(variables))
-    monkeypatch.setattr(_nccl, "loaded_version", lambda: version)
+    monkeypatch.setattr(nccl, "loaded_version", lambda: version)
     for _ in range(2):
-        _nccl.protect_captured_collectives(settings)
+        nccl.protect_captured_collectives(settings)
     assert os.environ.get(VARIABLE) == expected
     assert capsys.readouterr().err.count("before 2.28.3") == warns
 
@@ -44,9 +44,9 @@ def test_the_version_is_that_of_the_loaded_library(script, tmp_path):
     succeeded(run("cc", "-shared", "-fPIC", "-Wl,-soname,libnccl.so.2", "-o", library, source))
     job = script(f"""
         import ctypes
-        from tessalloc import _nccl
-        print(_nccl.loaded_version())
+        from tessalloc._adapters import nccl
+        print(nccl.loaded_version())
         ctypes.CDLL("{library}")
-        print(_nccl.loaded_version())
+        print(nccl.loaded_version())
     """)
     assert succeeded(run(sys.executable, job)).split() == ["None", "22705"]

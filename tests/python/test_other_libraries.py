@@ -10,7 +10,8 @@ import torch
 import simgpu
 from conftest import cli, run
 from programs import succeeded
-from tessalloc import _core, _toolchain
+from tessalloc._adapters.torch import toolchain
+from tessalloc._native import core
 
 SAVER = """
     import os, simgpu, torch
@@ -116,8 +117,8 @@ def test_steps_are_seen_in_a_torch_that_has_no_compiler_is_compiling(script):
         from tessalloc import progress
         del torch.compiler.is_compiling
         torch._utils.is_compiling = lambda: False
-        from tessalloc import _watch_torch
-        steps, optimizer = _watch_torch._Steps(), object()
+        from tessalloc._adapters.torch import hooks
+        steps, optimizer = hooks._Steps(), object()
         steps.before(optimizer)
         steps.after(optimizer)
         print(progress.pulse()["last_progress"] > 0)
@@ -135,12 +136,12 @@ def test_steps_are_seen_in_a_torch_that_has_no_compiler_is_compiling(script):
     ],
 )
 def test_no_virtual_function_is_left_to_its_default_unawares(header, interface, source):
-    text = Path(_toolchain.torch_include_dirs()[0], header).read_text()
+    text = Path(toolchain.torch_include_dirs()[0], header).read_text()
     body = re.search(
         rf"^(?:class|struct) (?:\w+ )?{interface}\b[^;]*?{{$.*?^}};", text, re.S | re.M
     )
     virtual = set(re.findall(r"virtual [^(~]*?(\w+)\(", body[0]))
-    ours = _core.packaged(f"torch_ext/{source}").read_text()
+    ours = core.packaged(f"torch_ext/{source}").read_text()
     overridden = set(re.findall(r"(\w+)\((?=[^;{}]*\boverride\b)", ours))
     assert len(virtual) > 2, torch.__version__
     assert virtual - overridden <= {"getMemoryInfo", "is_simple_data_ptr"}

@@ -18,19 +18,20 @@ from tessalloc.host import curves
 # Through the C API, which starts in a fraction of torch's time. It runs each line of its input.
 JOB = """
     import ctypes, faulthandler, os, signal, sys
-    from tessalloc import _core, launch
+    from tessalloc import launch
+    from tessalloc._native import core
 
     class Stream(ctypes.Structure):
         _fields_ = [("handle", ctypes.c_void_p), ("device", ctypes.c_int), ("flag", ctypes.c_int)]
 
-    library, core = _core.library(), _core.create("")
+    library, core = core.library(), core.create("")
     launch.record_if_asked(core)
 
     def allocate(count, size=512):
         for _ in range(count):
             block = ctypes.c_void_p()
             request = ctypes.c_size_t(size), Stream(None, 0, 1), ctypes.byref(block)
-            _core.check(library.tessalloc_allocate(core, *request))
+            core.check(library.tessalloc_allocate(core, *request))
 
     for line in sys.stdin:
         exec(line)

@@ -27,7 +27,12 @@ def wheel(tmp_path_factory):
     git = ("git", "-C", source, "-c", "user.name=test", "-c", "user.email=test@example.com")
     for arguments in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Copy"]):
         succeeded(run(*git, *arguments))
-    succeeded(run(*PIP, "wheel", "--no-deps", "-w", wheels, f"git+file://{source}"))
+    # The installed build has the optimiser and jemalloc's source. This one takes the system's.
+    quickly = (
+        "--config-settings=cmake.build-type=None",
+        "--config-settings=cmake.define.TESSALLOC_SYSTEM_JEMALLOC=ON",
+    )
+    succeeded(run(*PIP, "wheel", "--no-deps", *quickly, "-w", wheels, f"git+file://{source}"))
     shutil.rmtree(source)
     return next(wheels.glob("tessalloc-*.whl"))
 
@@ -41,18 +46,21 @@ def command(wheel, tmp_path_factory):
     return venv / "bin/tessalloc"
 
 
+@pytest.mark.xdist_group("wheel")
 def test_it_replays_without_torch_and_says_what_training_needs(command, tmp_path):
     assert json.loads(succeeded(run(command, "replay", TRACE, "--json", cwd=tmp_path)))["fits"]
     assert "torch is not installed" in run(command, "build", cwd=tmp_path).stderr
 
 
+@pytest.mark.xdist_group("wheel")
 def test_the_wheel_trains(wheel, script, tmp_path):
     site = tmp_path / "a site"
     succeeded(run(*PIP, "install", "--no-deps", "--target", site, wheel))
     job = script("""
-        import time, torch, tessalloc
+        import torch, tessalloc
+        # Stock PyTorch too can abort if it exits while an autograd thread wants the GIL.
+        torch.autograd.set_multithreading_enabled(False)
         torch.nn.Linear(8, 8).cuda()(torch.empty(8, device="cuda")).sum().backward()
-        time.sleep(1)  # stock PyTorch too can abort if it exits while autograd wants the GIL
         on_jemalloc = tessalloc.host_stats()["jemalloc_bytes"] > 0
         print(tessalloc.__file__, torch.cuda.get_allocator_backend(), on_jemalloc)
     """)
@@ -64,6 +72,7 @@ def test_the_wheel_trains(wheel, script, tmp_path):
     assert succeeded(result) == f"{site}/tessalloc/__init__.py tessalloc True\n"
 
 
+@pytest.mark.xdist_group("wheel")
 def test_a_c_program_finds_the_package(command, script, tmp_path):
     script(
         """
@@ -99,12 +108,13 @@ def test_a_c_program_finds_the_package(command, script, tmp_path):
     assert succeeded(run(tmp_path / "out/user", env=simgpu.environment())) == "1024"
 
 
+@pytest.mark.xdist_group("rehearsal")  # groups start first, and this is the longest test
 def test_the_real_gpu_command_gets_through_a_rehearsal(tmp_path):
     result = run(
         ROOT / "scripts/gpu-check",
         "--rehearse",
         "--seconds=1500",  # a slow machine is no failure
-        env={"PYTHON": sys.executable, "TMPDIR": str(tmp_path)},
+        env={"PYTHON": sys.executable, "TMPDIR": str(tmp_path), "TESSALLOC_JEMALLOC_ARCHIVE": ""},
         timeout=1800,
     )
     output = succeeded(result)

@@ -9,6 +9,8 @@ import torch
 import real_jobs
 from real_jobs import JOBS, ROOMY_MIB
 
+pytestmark = pytest.mark.xdist_group("real_jobs")
+
 
 @pytest.fixture(scope="module")
 def stock():

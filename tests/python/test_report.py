@@ -137,11 +137,10 @@ def test_any_recorded_words_give_a_replay_or_a_message(tmp_path_factory, words):
 
 def test_long_work_shows_progress(script):
     path = script("""
-        import time
-        from tessalloc._meter import Meter
-        meter = Meter("replaying", 8)
-        meter.show(1)
-        time.sleep(2.1)
-        meter.show(6)
+        from tessalloc.traces import meter
+        meter.Meter("reading", 8).show(1)
+        meter._QUIET_SECONDS = 0
+        meter.Meter("replaying", 8).show(6)
     """)
-    assert run(sys.executable, path).stderr == "tessalloc: replaying: 75%\n"
+    said = run(sys.executable, path).stderr
+    assert "tessalloc: replaying:  75%" in said and "reading" not in said

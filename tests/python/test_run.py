@@ -126,10 +126,10 @@ def test_a_closed_pipe_ends_a_command_quietly(script, tmp_path, command):
 @pytest.mark.parametrize(("sent", "status"), [(signal.SIGTERM, -15), (signal.SIGUSR1, 3)])
 def test_signals_reach_the_script(script, sent, status):
     path = script("""
-        import signal, sys, time
+        import signal, sys
         signal.signal(signal.SIGUSR1, lambda *_: sys.exit(3))
         print("ready", flush=True)
-        time.sleep(60)
+        signal.pause()
     """)
     command = [sys.executable, "-m", "tessalloc", "run", path]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as process:

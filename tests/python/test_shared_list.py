@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 
 from conftest import run
 from programs import succeeded
-from tessalloc import SharedList, TessallocError, _core
+from tessalloc import SharedList, TessallocError
+from tessalloc._native import core
 
 MIB = 1 << 20
 values = st.recursive(
@@ -128,10 +129,10 @@ def test_a_pickle_outlives_its_writer_while_anyone_holds_the_list():
 
 def test_it_streams_and_leaves_nothing_behind_a_kill(script):
     job = script("""
-        import tessalloc, time
+        import signal, tessalloc
         shared = tessalloc.SharedList(bytes(10_000) for _ in range(10_000))
         print(open("/proc/self/status").read().partition("VmHWM:")[2].split()[0], flush=True)
-        time.sleep(60)
+        signal.pause()
     """)
     before = set(Path("/dev/shm").iterdir())
     with subprocess.Popen([sys.executable, job], stdout=subprocess.PIPE) as process:
@@ -161,6 +162,6 @@ def test_it_stops_short_of_a_limit_that_would_kill(monkeypatch):
             written += MIB
             yield bytes(MIB)
 
-    monkeypatch.setattr(_core, "host_limits", lambda: [_core.HostLimit(100 * MIB, written, 0)])
+    monkeypatch.setattr(core, "host_limits", lambda: [core.HostLimit(100 * MIB, written, 0)])
     with pytest.raises(MemoryError, match="51 of 100 MiB"):
         SharedList(records())

@@ -115,7 +115,7 @@ def test_a_receiver_without_tessalloc_is_told_the_cause_and_the_cure(script):
         handle = tensor.untyped_storage()._share_cuda_()[1]
         assert OnlyTorch(io.BytesIO(pickle.dumps(handle))).load() == handle
         sent = [bytes(ForkingPickler.dumps(tensor, protocol)) for protocol in (2, 5)]
-        tessalloc._tickets.send(receivers_are_covered=False)  # as install() does
+        tessalloc._adapters.torch.tickets.send(receivers_are_covered=False)  # as install() does
         sent.append(bytes(ForkingPickler.dumps(tensor)))
         del os.environ["PYTHONPATH"]
         subprocess.run([sys.executable, "{receiver}"], input=pickle.dumps(sent), check=True)

@@ -13,13 +13,6 @@ pytestmark = pytest.mark.each_torch
 NO_REAL_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 
-def test_the_allocator_inside_torch():
-    inner = simgpu.ROOT / "tests/in_torch"
-    device = simgpu.environment(mib=1024, devices=2, copy_mib=64)
-    result = run(sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", inner, env=device)
-    assert "passed" in succeeded(result)
-
-
 def test_install_is_lazy_repeatable_and_takes_settings(python_on_gpu):
     source = """
         import sys, pytest, simgpu, tessalloc
@@ -69,7 +62,7 @@ def test_each_obstacle_to_the_shim_names_its_cure(python_on_gpu, tmp_path):
             with pytest.raises(tessalloc.TessallocError, match="not a CUDA build"):
                 tessalloc.torch.allocator()
 
-        tessalloc._shim.build()
+        tessalloc._adapters.torch.shim.build()
         torch.version.git_version = "another build of the same version"
         os.environ["CXX"] = "no-such-compiler"
         refused("no-such-compiler.*CXX")
@@ -122,7 +115,7 @@ def test_the_demo_job_dies_late_by_default_and_finishes_with_tessalloc():
 
 
 def test_record_stream_keeps_a_lagging_device_safe_under_pressure():
-    arguments = (simgpu.ROOT / "bench/measure.py", "streams", "--pending")
+    arguments = (simgpu.ROOT / "bench/workloads/measure_torch.py", "streams", "--pending")
     result = cli("run", *arguments, env=simgpu.environment(mib=11500))
     figures = json.loads(succeeded(result))
     assert (figures["fits"], figures["flushes"]) == (True, 0)

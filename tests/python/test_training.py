@@ -2,12 +2,14 @@
 
 import json
 import signal
+from pathlib import Path
 
 import pytest
+import torch
 
 import probes
 import simgpu
-from conftest import cli
+from conftest import cli, run
 from programs import succeeded
 
 # Four epochs of 8 batches, accumulated in twos. One batch of epoch 2 doubles the peak.
@@ -229,3 +231,13 @@ def test_a_trace_that_cannot_be_written_is_refused_first(tmp_path):
     result = cli("run", f"--record={tmp_path}/missing/job.trace", "echo")
     assert (result.returncode, result.stdout) == (2, "")
     assert "--record" in result.stderr
+
+
+@pytest.mark.each_torch
+def test_the_functions_that_ask_for_cudnns_workspace_have_the_names_that_spill_looks_for():
+    library = Path(torch.__file__).parent / "lib/libtorch_cuda.so"
+    exported = succeeded(run("nm", "-D", "--defined-only", library)).split()
+    for caller in ("cudnn_convolution", "convolution_backward"):
+        names = [name for name in exported if caller in name and name.startswith("_ZN2at")]
+        assert any("empty" not in name and "resize" not in name for name in names), caller
+    assert any(name.startswith("_ZN2at6detail10empty_cuda") for name in exported)

@@ -13,7 +13,8 @@ import torch
 import simgpu
 from conftest import cli, run
 from programs import succeeded
-from tessalloc import TessallocError, _shim, _trial, doctor
+from tessalloc import TessallocError, doctor
+from tessalloc._adapters.torch import shim, trial
 
 NIGHTLY = "3.0.0.dev20280101+cu140"
 JOB = """
@@ -33,7 +34,7 @@ JOB = """
 
 @pytest.fixture(scope="module")
 def real_shim():
-    return _shim.build()
+    return shim.build()
 
 
 @pytest.fixture
@@ -101,11 +102,11 @@ def here(monkeypatch):
 
 
 def as_a_new_rank():
-    _trial._outcomes.clear()
+    trial._outcomes.clear()
     try:
-        return _trial.failure()
+        return trial.failure()
     finally:
-        _trial._outcomes.clear()
+        trial._outcomes.clear()
         os.environ.pop("TESSALLOC_PASSED", None)
 
 
@@ -124,7 +125,7 @@ def as_a_new_rank():
 )
 def test_which_versions_are_tried(monkeypatch, version, untested):
     monkeypatch.setattr(torch, "__version__", version)
-    assert (_shim.refusal(), _shim.is_untested()) == (None, untested)
+    assert (shim.refusal(), shim.is_untested()) == (None, untested)
 
 
 def test_a_job_goes_on_with_one_notice_after_one_check(
@@ -163,7 +164,7 @@ def test_a_hang_is_cut_short(here, compiler, script, monkeypatch, tmp_path):
     python.chmod(0o755)
     here(compiler(python))
     monkeypatch.setattr(sys, "executable", str(python))
-    monkeypatch.setattr(_trial, "SECONDS", 0.1)
+    monkeypatch.setattr(trial, "SECONDS", 0.1)
     assert "did not end" in as_a_new_rank().reason
     python.unlink()
     assert "did not end" in as_a_new_rank().reason
@@ -199,7 +200,7 @@ def test_a_passing_obstacle_leaves_no_verdict(here, compiler, tmp_path, variable
     assert not list(tmp_path.glob("cache/*.verdict"))
 
 
-@pytest.mark.parametrize("build", [_shim.build, _shim._build_for_cpu])
+@pytest.mark.parametrize("build", [shim.build, shim._build_for_cpu])
 def test_a_damaged_shim_is_compiled_again(monkeypatch, compiler, real_shim, tmp_path, build):
     for name, value in compiler(real_shim).items():
         monkeypatch.setenv(name, value)

@@ -17,12 +17,12 @@ from tessalloc.host.sampling import CGROUP, RAM, SHM, Resource
 MIB, GIB = 1 << 20, 1 << 30
 CAUSES = ("per-worker copies", "uncollected garbage", "allocator slack", "page cache")
 WORKERS = """
-    import gc, multiprocessing, time, tessalloc
+    import gc, multiprocessing, signal, tessalloc
 
     def work(action, done):
         kept = action()
         done.release()
-        time.sleep(99)
+        signal.pause()
 
     def in_workers(action, method="fork"):
         context = multiprocessing.get_context(method)
@@ -31,13 +31,17 @@ WORKERS = """
             context.Process(target=work, args=(action, done), daemon=True).start()
             done.acquire()
 """
+# The watchdog answers only after it has looked at the job, so an answer proves that it is alive.
+HANDSHAKE = """
+    from tessalloc.host import reporter
+    assert reporter.ask_for_summary(float("inf"))["processes"] > 0
+"""
 HANG = """
     if __name__ == "__main__":
-        import sys, time, tessalloc
-        time.sleep(1)
+        import signal, sys, tessalloc
         tessalloc.step_end()
         print("hanging", file=sys.stderr, flush=True)
-        time.sleep(60)
+        signal.pause()
 """
 
 
@@ -114,9 +118,8 @@ def test_what_malloc_keeps_is_called_slack(watched, settings):
 
 
 def test_page_cache_is_called_harmless(watched):
-    source = """
-    import mmap, time
-    time.sleep(1)
+    source = f"""{HANDSHAKE}
+    import mmap
     with open("index", "w+b") as file:
         for _ in range(200):
             file.write(bytes(1 << 20))
@@ -171,7 +174,7 @@ def test_a_job_that_steps_is_not_called_stalled(script):
 
 
 def test_a_healthy_job_hears_nothing_and_has_no_extra_child(script):
-    job = script("import os, psutil, time; time.sleep(0.5); print(psutil.Process().children())")
+    job = script(HANDSHAKE + "    import psutil; print(psutil.Process().children())")
     result = cli("run", job, timeout=30)  # which returns once the watchdog has closed the pipe
     assert (result.stdout, result.stderr) == ("[]\n", "")
 
@@ -195,16 +198,21 @@ def test_each_shortage_is_named_once_and_fast_growth_early():
 
 
 def test_a_job_without_a_gpu_has_a_report(script, tmp_path):
-    job = script("import time; held = b'x' * (100 << 20); time.sleep(3)")
+    job = script(f"""
+        import pathlib, time
+        held = b"x" * (100 << 20)
+        while "warning" not in pathlib.Path("{tmp_path}/job.trace.host").read_text():
+            time.sleep(0.05)
+    """)
     trace, page = tmp_path / "job.trace", tmp_path / "report.html"
     succeeded(cli("run", "--record", trace, job, env={"TESSALLOC_CONF": "host_limit:100MiB"}))
-    record = curves.read(tmp_path / "job.trace.host")
-    assert 100 * MIB < max(sample["main"] for sample in record.samples) < 130 * MIB
+    log = curves.read(tmp_path / "job.trace.host")
+    assert 100 * MIB < max(sample["main"] for sample in log.samples) < 130 * MIB
     succeeded(cli("report", trace, "-o", page))
     assert "Watchdog: the job is running out of host_limit" in page.read_text()
 
 
-def test_format_1_of_the_hosts_record_opens(tmp_path):
+def test_format_1_of_the_host_log_opens(tmp_path):
     sizes = dict(main=1, workers=2, slack=3, page_cache=4, shm=5, limit=6)  # noqa: C408
     rows = [{"tessalloc_host": 1, "run": 7}, {"seconds": 0.5, **sizes}, {"warning": "<img>"}]
     path, page = tmp_path / "job.trace.host", tmp_path / "report.html"

@@ -27,8 +27,8 @@ typedef struct tessalloc_call_times {
 
 typedef struct tessalloc_pinned_stats {
   /* A block is active until it may be reused. */
-  tessalloc_gauge active_blocks[TESSALLOC_POOLS], active_bytes[TESSALLOC_POOLS];
-  tessalloc_gauge segments[TESSALLOC_POOLS], held_bytes[TESSALLOC_POOLS];
+  tessalloc_gauge active_blocks[TESSALLOC_SIZE_RANGES], active_bytes[TESSALLOC_SIZE_RANGES];
+  tessalloc_gauge segments[TESSALLOC_SIZE_RANGES], held_bytes[TESSALLOC_SIZE_RANGES];
   tessalloc_call_times pinning, unpinning;
 } tessalloc_pinned_stats;
 
@@ -51,11 +51,20 @@ typedef struct tessalloc_host_memory {
 TESSALLOC_API tessalloc_status tessalloc_get_host_memory(tessalloc_host_memory* out,
                                                          size_t out_size);
 
-/* The settings that a launcher or a framework's adapter acts on; docs/host.md explains them. */
+/* When `tessalloc run` prints its closing summary. AUTO means on a terminal. */
+typedef enum tessalloc_summary {
+  TESSALLOC_SUMMARY_OFF = 0,
+  TESSALLOC_SUMMARY_ON = 1,
+  TESSALLOC_SUMMARY_AUTO = 2
+} tessalloc_summary;
+
+/* The settings that a launcher or a framework's adapter acts on; docs/settings.md explains them. */
 typedef struct tessalloc_switches {
   int device, jemalloc, pinned, watchdog;
   double stall_seconds;
   uint64_t host_limit; /* 0 for none */
+  int summary;         /* a tessalloc_summary */
+  int plain_segments;
 } tessalloc_switches;
 
 /* From TESSALLOC_CONF, and then `settings`, which may be NULL. */

@@ -1,8 +1,8 @@
 /* Private pools: memory that is kept apart and stays where it is, for CUDA graphs and for buffers
  * that are registered with a network. A pool's block is freed with tessalloc_free, and is reused
  * only within the pool, by the same stream. */
-#ifndef TESSALLOC_POOLS_H_
-#define TESSALLOC_POOLS_H_
+#ifndef TESSALLOC_SIZE_RANGES_H_
+#define TESSALLOC_SIZE_RANGES_H_
 
 #include "tessalloc/tessalloc.h"
 
@@ -67,7 +67,7 @@ TESSALLOC_API tessalloc_status tessalloc_pool_allocate(tessalloc_allocator* allo
 typedef struct tessalloc_pool_info {
   tessalloc_pool pool;
   int64_t users;
-  tessalloc_gauge reserved_bytes[TESSALLOC_POOLS];
+  tessalloc_gauge reserved_bytes[TESSALLOC_SIZE_RANGES];
 } tessalloc_pool_info;
 
 /* Calls `visit` for each pool of the device that has a user, or has yet to be cleared away. */
@@ -80,4 +80,4 @@ TESSALLOC_API tessalloc_status tessalloc_list_pools(tessalloc_allocator* allocat
 }
 #endif
 
-#endif /* TESSALLOC_POOLS_H_ */
+#endif /* TESSALLOC_SIZE_RANGES_H_ */

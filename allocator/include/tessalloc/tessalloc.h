@@ -38,7 +38,8 @@ typedef struct tessalloc_gauge {
 } tessalloc_gauge;
 
 /* Indices into each array of gauges. A small block is at most 1 MiB. */
-enum { TESSALLOC_ALL = 0, TESSALLOC_SMALL = 1, TESSALLOC_LARGE = 2, TESSALLOC_POOLS = 3 };
+enum { TESSALLOC_ALL = 0, TESSALLOC_SMALL = 1, TESSALLOC_LARGE = 2, TESSALLOC_SIZE_RANGES = 3 };
+enum { TESSALLOC_POOLS = TESSALLOC_SIZE_RANGES }; /* another name for it */
 
 /* Why a request was refused. docs/out-of-memory.md explains each. */
 typedef enum tessalloc_verdict {
@@ -52,13 +53,14 @@ typedef enum tessalloc_verdict {
 
 /* Fields are only ever appended; functions that fill it take the caller's sizeof. */
 typedef struct tessalloc_stats {
-  tessalloc_gauge allocated_blocks[TESSALLOC_POOLS];
-  tessalloc_gauge allocated_bytes[TESSALLOC_POOLS]; /* each block rounded up to 512 */
-  tessalloc_gauge active_blocks[TESSALLOC_POOLS];   /* allocated, or awaiting a recorded stream */
-  tessalloc_gauge active_bytes[TESSALLOC_POOLS];
-  tessalloc_gauge requested_bytes[TESSALLOC_POOLS];  /* of active blocks, not rounded */
-  tessalloc_gauge reserved_handles[TESSALLOC_POOLS]; /* pages, or plain segments */
-  tessalloc_gauge reserved_bytes[TESSALLOC_POOLS];
+  tessalloc_gauge allocated_blocks[TESSALLOC_SIZE_RANGES];
+  tessalloc_gauge allocated_bytes[TESSALLOC_SIZE_RANGES]; /* each block rounded up to 512 */
+  tessalloc_gauge
+      active_blocks[TESSALLOC_SIZE_RANGES]; /* allocated, or awaiting a recorded stream */
+  tessalloc_gauge active_bytes[TESSALLOC_SIZE_RANGES];
+  tessalloc_gauge requested_bytes[TESSALLOC_SIZE_RANGES];  /* of active blocks, not rounded */
+  tessalloc_gauge reserved_handles[TESSALLOC_SIZE_RANGES]; /* pages, or plain segments */
+  tessalloc_gauge reserved_bytes[TESSALLOC_SIZE_RANGES];
   int64_t driver_calls;   /* reserve, create, map, set access, allocate, and their opposites */
   int64_t remapped_bytes; /* idle pages mapped at a further address */
   int64_t unmapped_bytes;

@@ -35,6 +35,17 @@ TESSALLOC_API tessalloc_status tessalloc_return_spilled_if_safe(tessalloc_alloca
                                                                 const uint64_t* threads,
                                                                 size_t count);
 
+/* One device's figures since its first use, which no reset changes. */
+typedef struct tessalloc_lifetime {
+  int64_t capacity_bytes; /* the device's size, or its limit if that is lower */
+  int64_t peak_live_bytes, peak_reserved_bytes, peak_spilled_bytes;
+  int64_t remapped_bytes, released_bytes, ooms, steps, epochs;
+} tessalloc_lifetime;
+
+/* Gives zeros for a device that has not been used. */
+TESSALLOC_API tessalloc_status tessalloc_get_lifetime(tessalloc_allocator* allocator, int device,
+                                                      tessalloc_lifetime* out, size_t out_size);
+
 /* Writes a trace of each device that is first used from now on; docs/replay.md has the format.
  * With RANK in the environment, ".rankN" goes before the path's extension. A file of the same
  * non-zero `run`, or one that is being written, is kept, and the new one gets a number. */

@@ -3,7 +3,7 @@
 #include <sstream>
 
 #include "api/handle.h"
-#include "support/host_memory.h"
+#include "os/host_memory.h"
 
 using namespace tessalloc;
 
@@ -14,7 +14,7 @@ tessalloc_status tessalloc_pinned_allocate(tessalloc_allocator* allocator, size_
     if (bytes == 0) return;
     checked(allocator).begin_using_driver();
     *out = reinterpret_cast<void*>(allocator->pinned().allocate(
-        bytes, [&]() -> Driver& { return allocator->driver(device); }));
+        bytes, [&]() -> Driver& { return allocator->device(device).gpu().driver; }));
   });
 }
 
@@ -23,7 +23,8 @@ tessalloc_status tessalloc_pinned_record_stream(tessalloc_allocator* allocator, 
   if (found) *found = 0;
   return unless_abandoned(allocator, [&] {
     const bool ours = allocator->pinned().record_stream(
-        reinterpret_cast<Address>(pointer), allocator->driver(stream.device), stream.handle);
+        reinterpret_cast<Address>(pointer), allocator->device(stream.device).gpu().driver,
+        stream.handle);
     if (found) *found = ours ? 1 : 0;
   });
 }
@@ -59,7 +60,7 @@ tessalloc_status tessalloc_pinned_reset_totals(tessalloc_allocator* allocator) {
 }
 
 tessalloc_status tessalloc_get_host_memory(tessalloc_host_memory* out, size_t out_size) {
-  return guarded([&] { copy_out(host_memory(), required(out, "out"), out_size); });
+  return guarded([&] { copy_out(os::host_memory(), required(out, "out"), out_size); });
 }
 
 tessalloc_status tessalloc_read_switches(const char* settings, tessalloc_switches* out,

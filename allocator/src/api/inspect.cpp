@@ -1,7 +1,6 @@
 #include "tessalloc/inspect.h"
 
 #include "api/handle.h"
-#include "device/snapshot.h"
 
 using namespace tessalloc;
 
@@ -9,7 +8,7 @@ tessalloc_status tessalloc_snapshot(tessalloc_allocator* allocator, int device, 
                                     const tessalloc_snapshot_visitor* visitor) {
   return if_open(allocator, device, [&](Device& open) {
     const auto& [visit_segment, visit_block, context] = required(visitor, "visitor");
-    for (const SegmentView& view : snapshot(open, pool)) {
+    for (const SegmentView& view : open.inspector().snapshot(pool)) {
       if (visit_segment) visit_segment(context, &view.info);
       if (!visit_block) continue;
       for (const tessalloc_block_info& block : view.blocks) visit_block(context, &block);
@@ -21,7 +20,7 @@ tessalloc_status tessalloc_locate(tessalloc_allocator* allocator, void* pointer,
                                   tessalloc_location* out, size_t out_size) {
   return guarded([&] {
     on_owner(allocator, pointer, [&](Device& device, Address at) {
-      const auto location = locate(device, at);
+      const auto location = device.inspector().locate(at);
       if (location) copy_out(*location, required(out, "out"), out_size);
       return location.has_value();
     });
@@ -29,5 +28,18 @@ tessalloc_status tessalloc_locate(tessalloc_allocator* allocator, void* pointer,
 }
 
 tessalloc_status tessalloc_set_hooks(tessalloc_allocator* allocator, const tessalloc_hooks* hooks) {
-  return guarded([&] { checked(allocator).set_hooks(required(hooks, "hooks")); });
+  return unless_abandoned(allocator, [&] { allocator->hooks().set(required(hooks, "hooks")); });
+}
+
+tessalloc_status tessalloc_describe_callers(tessalloc_allocator* allocator,
+                                            const char* const* optional,
+                                            const char* const* needed) {
+  const auto listed = [](const char* const* words) {
+    std::vector<std::string> all;
+    for (; words && *words; ++words) all.emplace_back(*words);
+    return all;
+  };
+  return unless_abandoned(allocator, [&] {
+    allocator->hooks().set_caller_words({listed(optional), listed(needed)});
+  });
 }

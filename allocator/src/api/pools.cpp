@@ -1,9 +1,6 @@
 #include "tessalloc/pools.h"
 
 #include "api/handle.h"
-#include "device/release.h"
-#include "device/requests.h"
-#include "device/snapshot.h"
 
 using namespace tessalloc;
 
@@ -20,10 +17,7 @@ tessalloc_status tessalloc_pool_retain(tessalloc_allocator* allocator, int devic
                                        tessalloc_pool pool, const tessalloc_source* source) {
   return guarded([&] {
     check_name(pool);
-    Device& open = checked(allocator).device(device);
-    const Growing growing(open);
-    if (!open.pools.find(pool)) clear_way_for_pool(open);
-    open.pools.retain(pool, source);
+    checked(allocator).device(device).pools().retain(pool, source);
   });
 }
 
@@ -31,44 +25,29 @@ tessalloc_status tessalloc_pool_release(tessalloc_allocator* allocator, int devi
                                         tessalloc_pool pool) {
   return unless_abandoned(allocator, [&] {
     check_name(pool);
-    Device& open = allocator->device(device);
-    const std::lock_guard lock(open.lock);
-    open.pools.release(pool);
+    allocator->device(device).pools().release(pool);
   });
 }
 
 tessalloc_status tessalloc_trim_pools(tessalloc_allocator* allocator, int device) {
-  return if_open(allocator, device, trim_pools);
+  return if_open(allocator, device, [](Device& open) { open.release().trim_pools(); });
 }
 
 tessalloc_status tessalloc_pool_set_option(tessalloc_allocator* allocator, int device,
                                            tessalloc_pool pool, tessalloc_pool_option option,
                                            int on) {
-  return unless_abandoned(allocator, [&] {
-    Device& open = allocator->device(device);
-    const Growing growing(open);
-    const std::lock_guard lock(open.lock);
-    open.pools.in_use(pool).set(option, on != 0);
-  });
+  return unless_abandoned(
+      allocator, [&] { allocator->device(device).pools().set_option(pool, option, on != 0); });
 }
 
 tessalloc_status tessalloc_pool_open(tessalloc_allocator* allocator, tessalloc_pool pool,
                                      tessalloc_stream stream) {
-  return guarded([&] {
-    Device& open = checked(allocator).device(stream.device);
-    const Growing growing(open);  // so that no other thread is about to synchronise
-    const std::lock_guard lock(open.lock);
-    open.pools.open(pool, open.streams.get(open.driver, stream));
-  });
+  return guarded([&] { checked(allocator).device(stream.device).pools().open(pool, stream); });
 }
 
 tessalloc_status tessalloc_pool_close(tessalloc_allocator* allocator, int device,
                                       tessalloc_pool pool) {
-  return unless_abandoned(allocator, [&] {
-    Device& open = allocator->device(device);
-    const std::lock_guard lock(open.lock);
-    open.pools.close(pool);
-  });
+  return unless_abandoned(allocator, [&] { allocator->device(device).pools().close(pool); });
 }
 
 tessalloc_status tessalloc_pool_allocate(tessalloc_allocator* allocator, tessalloc_pool pool,
@@ -77,12 +56,12 @@ tessalloc_status tessalloc_pool_allocate(tessalloc_allocator* allocator, tessall
   return guarded([&] {
     required(out, "out") = nullptr;
     if (bytes == 0) return;
-    Device& device = checked(allocator).device(stream.device);
+    Requests& requests = checked(allocator).device(stream.device).requests();
     const auto wanted = reinterpret_cast<Address>(address);
-    *out = reinterpret_cast<void*>(wanted ? allocate_at(device, pool, wanted, bytes, stream)
+    *out = reinterpret_cast<void*>(wanted ? requests.allocate_at(pool, wanted, bytes, stream)
                                    : same(pool, kNoPool)
-                                       ? allocate(device, bytes, stream)
-                                       : allocate_in_pool(device, pool, bytes, stream));
+                                       ? requests.allocate(bytes, stream)
+                                       : requests.allocate_in_pool(pool, bytes, stream));
   });
 }
 
@@ -90,7 +69,7 @@ tessalloc_status tessalloc_list_pools(tessalloc_allocator* allocator, int device
                                       void (*visit)(void*, const tessalloc_pool_info*),
                                       void* context) {
   return if_open(allocator, device, [&](Device& open) {
-    for (const tessalloc_pool_info& pool : list_pools(open))
+    for (const tessalloc_pool_info& pool : open.inspector().list_pools())
       required(visit, "visit")(context, &pool);
   });
 }

@@ -5,11 +5,9 @@
 #include <unordered_map>
 
 #include "api/boundary.h"
-#include "device/boundaries.h"
-#include "device/requests.h"
-#include "device/spill_return.h"
+#include "device/device.h"
 #include "driver/model_driver.h"
-#include "support/pickle_limits.h"
+#include "trace/pickle_limits.h"
 
 namespace tessalloc {
 namespace {
@@ -17,7 +15,9 @@ namespace {
 class Replay {
  public:
   Replay(const Settings& settings, size_t capacity, size_t pending_steps)
-      : driver_(capacity, pending_steps), device_(0, driver_, settings) {}
+      : driver_(capacity, pending_steps),
+        gpu_{driver_, Captures(&gate_)},
+        device_(0, gpu_, hooks_, settings) {}
 
   Device& device() { return device_; }
 
@@ -27,35 +27,28 @@ class Replay {
     switch (event.kind) {
       case TESSALLOC_EVENT_ALLOCATE:
         if (live_.count(event.block)) reject(event, "is allocated twice");
-        live_[event.block] = event.bytes ? allocate(device_, event.bytes, stream_of(event)) : 0;
+        live_[event.block] =
+            event.bytes ? device_.requests().allocate(event.bytes, stream_of(event)) : 0;
         driver_.submit();
         break;
       case TESSALLOC_EVENT_FREE:
-        deallocate(device_, address_of(event));
+        device_.requests().deallocate(address_of(event));
         live_.erase(event.block);
         break;
       case TESSALLOC_EVENT_RECORD_STREAM:
-        record_stream(device_, address_of(event), driver_, stream_of(event));
+        device_.requests().record_stream(address_of(event), gpu_, stream_of(event));
         break;
       case TESSALLOC_EVENT_STEP:
-        driver_.end_step();
-        set_phase(device_, "train");
-        --steps_left_;
-        if (end_step(device_, epoch_steps_ ? 1 - static_cast<double>(steps_left_) /
-                                                     static_cast<double>(epoch_steps_)
-                                           : 0) > 0) {
-          return_spilled(device_,
-                         {[] { return true; }, false, [&](int) -> Device& { return device_; }});
-        }
+        end_step();
         break;
       case TESSALLOC_EVENT_EVAL:
-        set_phase(device_, "eval");
+        device_.steps().set_phase("eval");
         break;
       case TESSALLOC_EVENT_EPOCH:
-        end_epoch(device_);
+        device_.steps().end_epoch();
         [[fallthrough]];
       case TESSALLOC_EVENT_TRAIN:
-        set_phase(device_, "train");
+        device_.steps().set_phase("train");
         break;
       default:
         throw Error(TESSALLOC_INVALID_ARGUMENT, "unknown event kind " + std::to_string(event.kind));
@@ -63,6 +56,16 @@ class Replay {
   }
 
  private:
+  void end_step() {
+    driver_.end_step();
+    device_.steps().set_phase("train");
+    const auto left = static_cast<double>(--steps_left_);
+    const double fraction = epoch_steps_ ? 1 - left / static_cast<double>(epoch_steps_) : 0;
+    if (device_.steps().end_step(fraction) == 0) return;
+    device_.spill().bring_back(
+        {[] { return true; }, false, [&](int) -> PendingWork& { return device_.work(); }});
+  }
+
   void measure_epoch(const tessalloc_event* event, const tessalloc_event* end) {
     for (; event != end && event->kind != TESSALLOC_EVENT_EPOCH; ++event) {
       steps_left_ += event->kind == TESSALLOC_EVENT_STEP ? 1 : 0;
@@ -86,6 +89,9 @@ class Replay {
   }
 
   ModelDriver driver_;
+  CaptureGate gate_;
+  Gpu gpu_;
+  Hooks hooks_;
   Device device_;
   size_t steps_left_ = 0;
   size_t epoch_steps_ = 0;  // 0 if the trace ends first
@@ -97,9 +103,8 @@ void play_all(Replay& replay, const tessalloc_event* events, size_t count,
               const tessalloc_replay_watcher& watcher, size_t& next) {
   Device& device = replay.device();
   if (watcher.warning) {
-    device.warning_sink = [&](const std::string& text) {
-      watcher.warning(watcher.context, text.c_str());
-    };
+    device.warnings().set_sink(
+        [&](const std::string& text) { watcher.warning(watcher.context, text.c_str()); });
   }
   size_t reserved = 0;
   size_t spilled = 0;
@@ -107,8 +112,8 @@ void play_all(Replay& replay, const tessalloc_event* events, size_t count,
     replay.play(events[next], events + count);
     ++next;
     if (!watcher.progress) continue;
-    reserved = std::max(reserved, device.reserved_bytes.current());
-    spilled = std::max(spilled, device.spilled_bytes.current());
+    reserved = std::max(reserved, device.holdings().reserved());
+    spilled = std::max(spilled, device.holdings().spilled());
     if (next % std::max<size_t>(watcher.interval, 1) != 0 && next < count) continue;
     if (watcher.progress(watcher.context, next, std::exchange(reserved, 0),
                          std::exchange(spilled, 0)))
@@ -133,10 +138,10 @@ tessalloc_status tessalloc_replay_watched(const tessalloc_event* events, size_t 
     try {
       play_all(replay, events, count, required(watcher, "watcher"), next);
     } catch (...) {
-      copy_out(replay.device().stats(), out, stats_size);
+      copy_out(replay.device().inspector().stats(), out, stats_size);
       throw;
     }
-    copy_out(replay.device().stats(), out, stats_size);
+    copy_out(replay.device().inspector().stats(), out, stats_size);
   });
 }
 

@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "api/handle.h"
-#include "device/access.h"
 
 using namespace tessalloc;
 
@@ -13,7 +12,7 @@ tessalloc_status tessalloc_export(tessalloc_allocator* allocator, void* pointer,
     required(ticket, "ticket");
     required(offset, "offset");
     on_owner(allocator, pointer, [&](Device& device, Address at) {
-      const auto exported = export_block(device, at);
+      const auto exported = device.access().export_block(at);
       if (!exported) return false;
       std::memcpy(ticket, &exported->ticket, sizeof *ticket);
       *offset = exported->offset;
@@ -33,17 +32,13 @@ tessalloc_status tessalloc_import(tessalloc_allocator* allocator, int device,
     required(base, "base") = nullptr;
     Ticket read;
     std::memcpy(static_cast<void*>(&read), &required(ticket, "ticket"), sizeof read);
-    Device& open = checked(allocator).device(device);
-    const Growing growing(open);
-    *base = reinterpret_cast<void*>(open.imports.open(read));
+    *base = reinterpret_cast<void*>(checked(allocator).device(device).access().open_import(read));
   });
 }
 
 tessalloc_status tessalloc_close_import(tessalloc_allocator* allocator, int device, void* base) {
   return unless_abandoned(allocator, [&] {
-    Device& open = allocator->device(device);
-    const Growing growing(open);
-    open.imports.close(reinterpret_cast<Address>(base));
+    allocator->device(device).access().close_import(reinterpret_cast<Address>(base));
   });
 }
 

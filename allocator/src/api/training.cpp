@@ -3,9 +3,7 @@
 #include <algorithm>
 
 #include "api/handle.h"
-#include "device/boundaries.h"
-#include "device/spill_return.h"
-#include "support/other_threads.h"
+#include "os/other_threads.h"
 
 using namespace tessalloc;
 
@@ -13,19 +11,14 @@ namespace {
 
 template <class Action>
 tessalloc_status on_each_device(tessalloc_allocator* allocator, Action&& action) {
-  return guarded([&] {
-    checked(allocator).any_device([&](Device& device) {
-      action(device);
-      return false;
-    });
-  });
+  return guarded([&] { checked(allocator).for_each_device(action); });
 }
 
 tessalloc_status return_on_terms(tessalloc_allocator* allocator,
                                  const std::function<bool()>& is_exclusive, bool may_wait) {
-  const auto device_of = [&](int index) -> Device& { return allocator->device(index); };
+  const auto work_of = [&](int index) -> PendingWork& { return allocator->device(index).work(); };
   return on_each_device(allocator, [&](Device& device) {
-    return_spilled(device, {is_exclusive, may_wait, device_of});
+    device.spill().bring_back({is_exclusive, may_wait, work_of});
   });
 }
 
@@ -36,15 +29,16 @@ tessalloc_status tessalloc_end_step(tessalloc_allocator* allocator, double epoch
   // Also rules out NaN, and fractions so small that the epoch's length would overflow.
   if (!(epoch_fraction >= 1e-12 && epoch_fraction <= 1)) epoch_fraction = 0;
   size_t total = 0;
-  const tessalloc_status status =
-      on_each_device(allocator, [&](Device& device) { total += end_step(device, epoch_fraction); });
+  const tessalloc_status status = on_each_device(
+      allocator, [&](Device& device) { total += device.steps().end_step(epoch_fraction); });
   if (spilled) *spilled = total;
   if (status != TESSALLOC_OK) return status;
   return unless_abandoned(allocator, [&] { allocator->pinned().end_step(); });
 }
 
 tessalloc_status tessalloc_end_epoch(tessalloc_allocator* allocator) {
-  const tessalloc_status status = on_each_device(allocator, end_epoch);
+  const tessalloc_status status =
+      on_each_device(allocator, [](Device& device) { device.steps().end_epoch(); });
   if (status != TESSALLOC_OK) return status;
   return unless_abandoned(allocator, [&] { allocator->pinned().end_epoch(); });
 }
@@ -71,11 +65,21 @@ tessalloc_status tessalloc_return_spilled_if_safe(tessalloc_allocator* allocator
       allocator,
       [&] {
         if (count > 0) required(threads, "threads");
-        return vouched != 0 && other_threads_are_stopped({threads, threads + count});
+        return vouched != 0 && os::other_threads_are_stopped({threads, threads + count});
       },
       false);
 }
 
+tessalloc_status tessalloc_get_lifetime(tessalloc_allocator* allocator, int device,
+                                        tessalloc_lifetime* out, size_t out_size) {
+  return guarded([&] {
+    Device* open = checked(allocator).device_if_open(device);
+    copy_out(open ? open->inspector().lifetime() : tessalloc_lifetime{}, required(out, "out"),
+             out_size);
+  });
+}
+
 tessalloc_status tessalloc_record(tessalloc_allocator* allocator, const char* path, uint64_t run) {
-  return unless_abandoned(allocator, [&] { allocator->record(&required(path, "path"), run); });
+  return unless_abandoned(allocator,
+                          [&] { allocator->start_traces(&required(path, "path"), run); });
 }

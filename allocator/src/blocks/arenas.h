@@ -9,7 +9,7 @@
 #include "blocks/block.h"
 #include "blocks/heap.h"
 #include "support/intrusive_list.h"
-#include "support/object_pool.h"
+#include "support/recycler.h"
 
 namespace tessalloc {
 
@@ -43,16 +43,16 @@ class Arenas {
   }
 
   // Null if the arena is full and the heap has no block of the stream's for a new slab.
-  Block* take(size_t size, Stream& stream) {
+  Block* take(size_t size, Stream& stream) REQUIRES(block_lock) {
     Slab* slab = arena_of(stream, size).front();
     if (slab) return take_cell(slab);
     Block* memory = heap_.take(slab_size(size), stream);
     return memory ? take_from_new_slab(memory, size) : nullptr;
   }
 
-  Block* take_from_new_slab(Block* memory, size_t size);
+  Block* take_from_new_slab(Block* memory, size_t size) REQUIRES(block_lock);
 
-  void give(Block* cell) {
+  void give(Block* cell) REQUIRES(block_lock) {
     Slab* slab = cell->slab;
     if (!slab->free_cells) slab->arena->push_front(slab);
     cell->next = slab->free_cells;
@@ -67,10 +67,10 @@ class Arenas {
   }
 
   // A slab's free cell of just this address and size, or null. Takes linear time.
-  Block* take_at(Address address, size_t size, Stream& stream);
+  Block* take_at(Address address, size_t size, Stream& stream) REQUIRES(block_lock);
 
   // True if there were any.
-  bool dissolve_empty_slabs();
+  bool dissolve_empty_slabs() REQUIRES(block_lock);
 
  private:
   using Classes = std::array<Arena, kLargestCell / kAlignment>;
@@ -89,13 +89,13 @@ class Arenas {
     return cell;
   }
 
-  void dissolve(Slab* slab);
+  void dissolve(Slab* slab) REQUIRES(block_lock);
 
   Heap& heap_;
   std::vector<std::unique_ptr<Classes>> streams_;
   Arena* keepers_ = nullptr;
-  ObjectPool<Slab> slabs_;
-  ObjectPool<Block> cells_;
+  Recycler<Slab> slabs_;
+  Recycler<Block> cells_;
 };
 
 }  // namespace tessalloc

@@ -15,24 +15,24 @@ constexpr size_t kAlignment = 512;  // as in PyTorch
 // Small blocks have their own pages, so that a few survivors cannot pin those of large tensors.
 constexpr size_t kLargestSmallBlock = kMiB;
 
-constexpr Pool pool_for(size_t size) {
-  return size <= kLargestSmallBlock ? kSmallPool : kLargePool;
+constexpr SizeRange range_for(size_t size) {
+  return size <= kLargestSmallBlock ? kSmallRange : kLargeRange;
 }
 
-// A pool's own heap has the pool's number. For the third, see Note [Loans]. Each private pool
-// has two more.
+// The three common heaps are one for each size range and one for loans; see Note [Loans]. Each
+// private pool has two more.
 enum HeapId : uint8_t {
-  kSmallHeap = kSmallPool,
-  kLargeHeap = kLargePool,
+  kSmallHeap = kSmallRange,
+  kLargeHeap = kLargeRange,
   kLoanHeap,
   kHeaps,
   kPrivateSmallHeap = kHeaps,
   kPrivateLargeHeap,
 };
 
-constexpr HeapId own_heap(Pool pool) { return static_cast<HeapId>(pool); }
-constexpr Pool pool_of(HeapId heap) {
-  return heap == kSmallHeap || heap == kPrivateSmallHeap ? kSmallPool : kLargePool;
+constexpr HeapId own_heap(SizeRange range) { return static_cast<HeapId>(range); }
+constexpr SizeRange range_of(HeapId heap) {
+  return heap == kSmallHeap || heap == kPrivateSmallHeap ? kSmallRange : kLargeRange;
 }
 
 constexpr tessalloc_pool kNoPool = {0, 0};

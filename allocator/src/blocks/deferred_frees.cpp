@@ -67,7 +67,7 @@ Block* DeferredFrees::pop_finished(size_t& streams) {
 
 std::vector<Progress*> DeferredFrees::unfinished() const {
   std::vector<Progress*> found;
-  for_each([&](const Block& block) {
+  for_each([&](const Block& block) REQUIRES(block_lock) {
     for (const StreamUse* use = block.uses; use; use = use->next) {
       if (!use->finished()) found.push_back(&use->stream->uses());
     }

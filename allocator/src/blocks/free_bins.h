@@ -51,7 +51,7 @@ class FreeBins {
   }
 
   template <class Visit>
-  void for_each_at_least(size_t size, Visit&& visit) const {
+  void for_each_at_least(size_t size, Visit&& visit) const REQUIRES(block_lock) {
     for (size_t bin = first_filled(bin_for(size)); bin != kBins; bin = first_filled(bin + 1)) {
       for (Block* block = bins_[bin].front(); block; block = block->next) {
         if (block->size >= size) visit(block);

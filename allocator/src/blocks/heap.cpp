@@ -48,7 +48,7 @@ std::vector<Span> Heap::spans(const Usable& usable, size_t smallest_seed) const 
 
 void Heap::adopt_finished(Stream& stream) {
   std::vector<Block*> finished;
-  for_each_free_block(0, [&](Block* block) {
+  for_each_free_block(0, [&](Block* block) REQUIRES(block_lock) {
     if (block->mark.stream != &stream && block->mark.finished()) finished.push_back(block);
   });
   for (Block* block : finished) hand_over(block, {&stream, 0});

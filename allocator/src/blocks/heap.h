@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <functional>
 #include <list>
 #include <memory>
@@ -15,7 +16,7 @@
 #include "blocks/free_bins.h"
 #include "blocks/journal.h"
 #include "support/intrusive_list.h"
-#include "support/object_pool.h"
+#include "support/recycler.h"
 
 namespace tessalloc {
 
@@ -29,7 +30,7 @@ struct Span {
   size_t size() const { return end - begin; }
 
   template <class Visit>
-  void for_each_block(Visit&& visit) const {
+  void for_each_block(Visit&& visit) const REQUIRES(block_lock) {
     for (Block* block = first; block && block->address < end; block = block->above) {
       if (block->end() > begin) visit(*block);
     }
@@ -43,6 +44,8 @@ struct Claim {
     bool was_hole;
   };
   std::vector<Piece> pieces;
+
+  Segment& segment() const { return *pieces.front().block->segment; }
 };
 
 // Divides its segments into blocks. It knows nothing of what backs them.
@@ -59,7 +62,7 @@ class Heap {
   tessalloc_pool pool() const { return pool_; }
 
   // One of the stream's own free blocks, or null.
-  Block* take(size_t size, Stream& stream) {
+  Block* take(size_t size, Stream& stream) REQUIRES(block_lock) {
     FreeBins& bins = bins_of(stream);
     Block* block = bins.find(size);
     if (!block) return nullptr;
@@ -77,13 +80,13 @@ class Heap {
   }
 
   // As `take`, but with all of the free block.
-  Block* take_whole(size_t size, Stream& stream) {
+  Block* take_whole(size_t size, Stream& stream) REQUIRES(block_lock) {
     const Block* block = bins_of(stream).find(size);
     return block ? take(block->size, stream) : nullptr;
   }
 
   // Makes a taken block free for the stream of its mark.
-  void give(Block* block) {
+  void give(Block* block) REQUIRES(block_lock) {
     FreeBins& bins = bins_of(*block->mark.stream);
     const auto mergeable = [block](const Block* other) {
       return other && other->state == Block::kFree && other->mark.stream == block->mark.stream;
@@ -101,53 +104,54 @@ class Heap {
   }
 
   // The new segment is one hole.
-  Segment& add_segment(const Segment& segment);
+  Segment& add_segment(const Segment& segment) REQUIRES(block_lock);
   // The segment must be one hole.
-  void remove_segment(const Segment& segment);
+  void remove_segment(const Segment& segment) REQUIRES(block_lock);
   std::list<Segment>& segments() { return segments_; }
   const std::list<Segment>& segments() const { return segments_; }
 
   template <class Visit>
-  void for_each_free_block(size_t smallest, Visit&& visit) const {
+  void for_each_free_block(size_t smallest, Visit&& visit) const REQUIRES(block_lock) {
     for (const size_t owner : owners_) bins_[owner]->for_each_at_least(smallest, visit);
   }
 
   // The maximal spans of holes and usable free blocks. To stay quick among many splinters, it skips
   // spans that have no hole and no block of `smallest_seed` bytes.
-  std::vector<Span> spans(const Usable& usable, size_t smallest_seed) const;
+  std::vector<Span> spans(const Usable& usable, size_t smallest_seed) const REQUIRES(block_lock);
 
   // Hands the stream every free block that other streams have finished with.
-  void adopt_finished(Stream& stream);
+  void adopt_finished(Stream& stream) REQUIRES(block_lock);
   // As `take`, after handing the stream the one of those that fits best. All of it, since a stream
   // that missed once is about to ask for more.
-  Block* take_finished(size_t size, Stream& stream);
+  Block* take_finished(size_t size, Stream& stream) REQUIRES(block_lock);
 
   // Frees the bins of streams that have no free block.
-  void drop_empty_bins();
+  void drop_empty_bins() REQUIRES(block_lock);
   // A search takes time for each stream that has bins. So where there are hundreds, their free
   // blocks go to `nobody`, and keep their ticks.
   bool is_crowded() const { return owners_.size() > kCrowd; }
-  void disown_free_blocks(Stream& nobody);
+  void disown_free_blocks(Stream& nobody) REQUIRES(block_lock);
 
   // The span of exactly these addresses, if all of them are in free blocks. Takes linear time.
-  std::optional<Span> free_span(Address begin, Address end) const;
+  std::optional<Span> free_span(Address begin, Address end) const REQUIRES(block_lock);
 
   // No hole is in any span from now on.
-  void close_holes();
+  void close_holes() REQUIRES(block_lock);
 
   // The address must lie in a hole.
-  Block* hole_at(Address address) const;
+  Block* hole_at(Address address) const REQUIRES(block_lock);
 
-  Claim claim(const Span& span);
+  Claim claim(const Span& span) REQUIRES(block_lock);
   // The claim is backed: its first `size` bytes are taken, and the rest is free behind `mark`.
-  Block* fill(const Claim& claim, size_t size, Mark mark);
+  Block* fill(const Claim& claim, size_t size, Mark mark) REQUIRES(block_lock);
   // The claim has lost its pages.
-  void vacate(const Claim& claim);
+  void vacate(const Claim& claim) REQUIRES(block_lock);
   // Nothing came of the claim.
-  void restore(const Claim& claim);
+  void restore(const Claim& claim) REQUIRES(block_lock);
 
   // Tells the journal of a change to some of a segment's memory.
-  void report(tessalloc_action action, const Segment& segment, Address begin, size_t size) const;
+  void report(tessalloc_action action, const Segment& segment, Address begin, size_t size) const
+      REQUIRES(block_lock);
 
  private:
   static constexpr size_t kBigBlock = 32 * kMiB;
@@ -206,16 +210,31 @@ class Heap {
   void list(Block* block);
   void unlist(Block* block);
   void make_hole(Block* block);
-  void hand_over(Block* free, Mark mark);
+  void hand_over(Block* free, Mark mark) REQUIRES(block_lock);
 
   HeapId id_;
   tessalloc_pool pool_;
   Journal& journal_;
-  ObjectPool<Block> blocks_;
+  Recycler<Block> blocks_;
   std::vector<std::unique_ptr<FreeBins>> bins_;  // by stream
   std::vector<size_t> owners_;                   // the streams that have some
   IntrusiveList<Block> holes_;
   std::list<Segment> segments_;
 };
+
+using CommonHeaps = std::array<Heap, kHeaps>;
+
+// Runs the driver calls that a claim was made for. If they throw, the claim is restored.
+template <class Calls>
+void work_on_claim(BlockLock& lock, const Claim& claim, Calls&& calls)
+    EXCLUDES(block_lock) NO_LOCK_ANALYSIS {
+  try {
+    calls();
+  } catch (...) {
+    const BlockGuard guard(lock);
+    claim.segment().owner->restore(claim);
+    throw;
+  }
+}
 
 }  // namespace tessalloc

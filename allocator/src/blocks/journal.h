@@ -1,32 +1,30 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
+#include <utility>
 
+#include "blocks/hooks.h"
 #include "streams/stream.h"
-#include "support/recorder.h"
-#include "support/reentry.h"
-#include "tessalloc/inspect.h"
+#include "trace/trace_writer.h"
 
 namespace tessalloc {
 
-// Passes one device's changes on to the user's hooks and to the trace. It is written inside the
-// device's lock.
+// Passes one device's changes on to the observing hook and to the trace.
 class Journal {
  public:
-  explicit Journal(int device) : device_(device) {}
+  Journal(int device, const Hooks& hooks) : hooks_(hooks), device_(device) {}
 
-  // They must outlive the journal.
-  void set_hooks(const tessalloc_hooks* hooks) {
-    observing_ = hooks->observe ? hooks : nullptr;
-    hooks_ = hooks;
+  // Only before the first request.
+  void start_trace(std::unique_ptr<TraceWriter> writer) REQUIRES(block_lock) {
+    writer_ = std::move(writer);
   }
 
-  bool observed() const { return observing_.load(std::memory_order_relaxed) != nullptr; }
+  bool observed() const { return hooks_.observing() != nullptr; }
 
   [[gnu::noinline]] void report(tessalloc_action action, Address address, size_t bytes,
-                                const Stream* stream, tessalloc_pool pool) const {
-    const tessalloc_hooks* hooks = observing_;
+                                const Stream* stream, tessalloc_pool pool) const
+      REQUIRES(block_lock) {
+    const tessalloc_hooks* hooks = hooks_.observing();
     if (!hooks) return;
     const Inside inside;
     const tessalloc_change change{action,
@@ -38,30 +36,22 @@ class Journal {
     hooks->observe(hooks->context, &change);
   }
 
-  // Outside every lock.
-  void collect() const {
-    const tessalloc_hooks* hooks = hooks_;
-    if (hooks && hooks->collect) hooks->collect(hooks->context);
+  void trace(TraceWriter::Kind kind, uint64_t number = 0, uint64_t tag = 0) const
+      REQUIRES(block_lock) {
+    if (writer_) writer_->write(kind, number, tag);
+  }
+  // Returns the block's number in the trace.
+  uint64_t trace_allocation(size_t bytes, const Stream& stream) const REQUIRES(block_lock) {
+    return writer_ ? writer_->write_allocation(bytes, stream.index()) : 0;
   }
 
-  bool may_spill() const {
-    const tessalloc_hooks* hooks = hooks_;
-    return !hooks || !hooks->may_spill || hooks->may_spill(hooks->context) != 0;
-  }
-
-  void record(Recorder::Kind kind, uint64_t number = 0, uint64_t tag = 0) const {
-    if (recorder) recorder->write(kind, number, tag);
-  }
-
-  int64_t next_serial() { return serials_++; }
-
-  std::unique_ptr<Recorder> recorder;  // set before the first request, if ever
+  int64_t next_serial() REQUIRES(block_lock) { return serials_++; }
 
  private:
-  std::atomic<const tessalloc_hooks*> observing_{nullptr};
-  std::atomic<const tessalloc_hooks*> hooks_{nullptr};
+  const Hooks& hooks_;
   int device_;
-  int64_t serials_ = 0;
+  std::unique_ptr<TraceWriter> writer_ GUARDED_BY(block_lock);
+  int64_t serials_ GUARDED_BY(block_lock) = 0;
 };
 
 }  // namespace tessalloc

@@ -2,57 +2,57 @@
 
 #include <algorithm>
 
-#include "backing/plain_backing.h"
-#include "device/release.h"
 #include "support/error.h"
 
 namespace tessalloc {
 
-void allow_peer(Device& device, int peer) {
-  const Growing growing(device);
-  std::vector<int>& accessors = device.accessors;
-  if (std::find(accessors.begin(), accessors.end(), peer) != accessors.end()) return;
-  device.backing->allow_peer(peer);
-  if (device.retired_backing) device.retired_backing->allow_peer(peer);
-  device.pools.for_each([&](PrivatePool& pool) { pool.mapped().allow_peer(peer); });
-  device.imports.allow_peer(peer);
-  accessors.push_back(peer);
+void Access::allow_peer(int peer) {
+  const GrowthGuard growing(locks_.growth);
+  mapper_.allow_peer(peer);
 }
 
-std::optional<Exported> export_block(Device& device, Address address) {
-  const Growing growing(device);
-  std::unique_lock lock(device.lock);
-  Block* block = device.ledger.live.find(address);
-  if (!block) return std::nullopt;
-  const Segment* segment = &segment_of(*block);
-  if (segment->kind == Segment::kPlain) {
+void Access::stop_remapping() {
+  release_.empty_cache();  // or its idle pages would stay for good
+  const GrowthGuard growing(locks_.growth);
+  memory_.stop_remapping();
+}
+
+size_t Access::mark_exported(Address address) {
+  const BlockGuard guard(locks_.blocks);
+  Block* block = ledger_.find(address);
+  if (!block) return 0;
+  if (segment_of(*block).kind == Segment::kPlain) {
     throw Error(TESSALLOC_UNSUPPORTED, "plain memory is shared with cuIpcGetMemHandle");
   }
-  if (!device.traits.exportable) {
+  if (!is_exportable_) {
     throw Error(TESSALLOC_UNSUPPORTED,
                 "this device cannot share mapped memory with another process. Allocate what is "
                 "shared in a torch.cuda.MemPool, or set TESSALLOC_CONF=segments:plain");
   }
   block->exported = true;
-  const Address end = block->end();
-  if (segment->loan) segment = segment->loan->segment;
-  lock.unlock();
-
-  Backing& paged = device.retired_backing ? *device.retired_backing : *device.backing;
-  PrivatePool* pool = device.pools.find(segment->owner->pool());
-  const std::vector<Extent> pages =
-      pool ? pool->mapped().extents(address, end) : paged.extents(*segment, address, end);
-  return Exported{device.exports.add(address, pages), address - pages.front().address};
+  return block->size;
 }
 
-void stop_remapping(Device& device) {
-  empty_cache(device);  // or its idle pages would stay for good
-  const Growing growing(device);
-  if (std::exchange(device.stationary, true) || !device.mapped) return;
-  auto plain = std::make_unique<PlainBacking>(device);
-  const std::lock_guard lock(device.lock);
-  for (Heap& heap : device.heaps) heap.close_holes();
-  device.retired_backing = std::exchange(device.backing, std::move(plain));
+std::optional<Exported> Access::export_block(Address address) {
+  const GrowthGuard growing(locks_.growth);
+  const size_t size = mark_exported(address);
+  if (size == 0) return std::nullopt;
+  const std::vector<Extent> pages = mapper_.extents(address, address + size);
+  if (std::any_of(pages.begin(), pages.end(), [](const Extent& page) { return page.on_host; })) {
+    throw Error(TESSALLOC_UNSUPPORTED,
+                "this tensor has spilled to the host, and cannot be shared until it is back");
+  }
+  return Exported{exports_.add(address, pages), address - pages.front().address};
+}
+
+Address Access::open_import(const Ticket& ticket) {
+  const GrowthGuard growing(locks_.growth);
+  return imports_.open(ticket);
+}
+
+void Access::close_import(Address base) {
+  const GrowthGuard growing(locks_.growth);
+  imports_.close(base);
 }
 
 }  // namespace tessalloc

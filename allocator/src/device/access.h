@@ -1,22 +1,54 @@
-// Opens a device's memory to other devices, processes and network cards. Called outside both locks.
 #pragma once
 
 #include <optional>
 
-#include "device/device.h"
+#include "device/release.h"
+#include "sharing/exports.h"
 
 namespace tessalloc {
-
-void allow_peer(Device& device, int peer);
 
 struct Exported {
   Ticket ticket;
   size_t offset;
 };
 
-// Nothing if no live block starts at the address.
-std::optional<Exported> export_block(Device& device, Address address);
+// Opens a device's memory to other devices, processes and network cards, and maps that of others.
+class Access {
+ public:
+  Access(DeviceLocks& locks, Ledger& ledger, Mapper& mapper, CommonMemory& memory, Exports& exports,
+         Imports& imports, Release& release, bool is_exportable)
+      : locks_(locks),
+        ledger_(ledger),
+        mapper_(mapper),
+        memory_(memory),
+        exports_(exports),
+        imports_(imports),
+        release_(release),
+        is_exportable_(is_exportable) {}
 
-void stop_remapping(Device& device);
+  void allow_peer(int peer) EXCLUDES(growth_lock, block_lock);
+  void stop_remapping() EXCLUDES(growth_lock, block_lock);
+
+  // Nothing if no live block starts at the address.
+  std::optional<Exported> export_block(Address address) EXCLUDES(growth_lock, block_lock);
+  Address open_import(const Ticket& ticket) EXCLUDES(growth_lock, block_lock);
+  void close_import(Address base) EXCLUDES(growth_lock, block_lock);
+
+  // In the child of a fork, where the socket would take calls that nobody answers.
+  void stop_listening() { exports_.stop_listening(); }
+
+ private:
+  // Returns the block's size, or 0 if there is none.
+  size_t mark_exported(Address address) EXCLUDES(block_lock);
+
+  DeviceLocks& locks_;
+  Ledger& ledger_ GUARDED_BY(block_lock);
+  Mapper& mapper_;
+  CommonMemory& memory_;
+  Exports& exports_;
+  Imports& imports_;
+  Release& release_;
+  const bool is_exportable_;
+};
 
 }  // namespace tessalloc

@@ -1,31 +1,56 @@
 #include "device/device.h"
 
-#include "backing/paged_backing.h"
-#include "backing/plain_backing.h"
+#include <memory>
 
 namespace tessalloc {
 
-Device::Device(int index, Driver& device_driver, const Settings& settings)
-    : DeviceState(index, device_driver),
-      spill_budget(settings.spill),
-      mapped(has_virtual_memory() && !settings.plain_segments),
-      slack(settings.slack),
-      headroom(settings, traits.total_bytes),
-      pools(*this, mapped) {
-  if (mapped) {
-    backing = std::make_unique<PagedBacking>(*this, settings);
-  } else {
-    backing = std::make_unique<PlainBacking>(*this);
-  }
+Device::Device(int index, Gpu& gpu, const Hooks& hooks, const Settings& settings)
+    : index_(index),
+      gpu_(gpu),
+      traits_(gpu.driver.traits()),
+      granularity_(settings.switches.plain_segments ? 0 : traits_.granularity),
+      warnings_(index),
+      journal_(index, hooks),
+      streams_(gpu),
+      work_(locks_.blocks, streams_, tallies_),
+      heaps_{Heap(kSmallHeap, journal_), Heap(kLargeHeap, journal_), Heap(kLoanHeap, journal_)},
+      arenas_(heaps_[kSmallHeap]),
+      ledger_(journal_, arenas_),
+      holdings_(locks_.blocks, gpu.driver, journal_, traits_.total_bytes, settings.slack),
+      mapper_(index, gpu.driver, holdings_, work_, tallies_),
+      plain_(locks_.blocks, gpu.driver, holdings_, work_, tallies_),
+      memory_(locks_.blocks, heaps_, streams_, mapper_, holdings_, tallies_, plain_, granularity_,
+              settings.page_size),
+      pools_({locks_.blocks, journal_, holdings_, mapper_, plain_, granularity_}, streams_),
+      imports_(gpu.driver, mapper_, work_),
+      exports_(gpu.driver),
+      headroom_(settings, traits_.total_bytes),
+      reclaimer_(locks_.blocks, streams_, work_, ledger_, arenas_, pools_),
+      postponed_(locks_, streams_, work_, ledger_, holdings_, tallies_, memory_, pools_, reclaimer_,
+                 headroom_),
+      release_(locks_, work_, heaps_, ledger_, holdings_, tallies_, memory_, pools_, imports_,
+               reclaimer_, postponed_, headroom_.bytes()),
+      steps_(locks_.blocks, journal_, ledger_, holdings_, pools_, postponed_, warnings_,
+             settings.spill),
+      spill_(locks_, hooks, work_, holdings_, tallies_, mapper_, memory_, reclaimer_, steps_,
+             warnings_, settings.spill),
+      refusals_(index, locks_, gpu.captures, journal_, ledger_, holdings_, tallies_, memory_,
+                pools_, steps_),
+      supplier_(locks_, hooks, streams_, work_, heaps_, arenas_, ledger_, holdings_, memory_,
+                pools_, reclaimer_, postponed_, release_, spill_, refusals_, headroom_.bytes()),
+      requests_(locks_, streams_, heaps_, arenas_, ledger_, holdings_, memory_, pools_, exports_,
+                reclaimer_, postponed_, refusals_, supplier_),
+      pool_calls_(locks_, streams_, pools_, release_),
+      access_(locks_, ledger_, mapper_, memory_, exports_, imports_, release_, traits_.exportable),
+      inspector_(index, locks_, heaps_, ledger_, holdings_, tallies_, memory_, pools_, steps_,
+                 refusals_) {
+  tallies_.add(Tallies::kDriverCalls, traits_.trial_calls);
 }
 
-tessalloc_stats Device::stats() {
-  const std::lock_guard guard(lock);
-  tessalloc_stats out = ledger.stats();
-  out.steps = static_cast<int64_t>(timeline.steps());
-  out.epochs = static_cast<int64_t>(timeline.epochs());
-  out.verdict = verdict;
-  return out;
+void Device::start_trace(const std::string& path, uint64_t run) {
+  auto writer = std::make_unique<TraceWriter>(path, run, traits_.total_bytes);
+  const BlockGuard guard(locks_.blocks);
+  journal_.start_trace(std::move(writer));
 }
 
 }  // namespace tessalloc

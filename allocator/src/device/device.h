@@ -1,94 +1,80 @@
 #pragma once
 
-#include <atomic>
-#include <functional>
-#include <future>
-#include <limits>
-#include <memory>
-#include <mutex>
-#include <optional>
+#include <cstdint>
+#include <string>
 
-#include "backing/backing.h"
-#include "backing/device_state.h"
-#include "device/headroom.h"
-#include "device/ledger.h"
-#include "pools/pool_set.h"
-#include "settings.h"
-#include "sharing/exports.h"
-#include "sharing/imports.h"
-#include "support/reentry.h"
-#include "support/warning.h"
-#include "training/demand.h"
-#include "training/timeline.h"
+#include "device/access.h"
+#include "device/inspector.h"
+#include "device/pool_calls.h"
+#include "device/requests.h"
+#include "settings/settings.h"
 
 namespace tessalloc {
 
-// Releases that could not be made yet, each with the mark of its first attempt. See Note [Postponed
-// release]. They change inside the growth mutex.
-struct Postponed {
-  void forget_excess() {
-    excess.reset();
-    excess_rounds = 0;
-  }
-
-  std::optional<Mark> excess, spill, headroom;
-  std::atomic<int> excess_rounds{0};
-};
-
-// All the parts of one device's allocator. The files beside this one each do one job with them.
-struct Device : DeviceState {
-  Device(int index, Driver& device_driver, const Settings& settings);
-
-  bool has_virtual_memory() const { return traits.granularity != 0; }
-
-  size_t with_slack(size_t bytes) const {
-    return bytes + static_cast<size_t>(static_cast<double>(bytes) * slack);
-  }
-
-  // Outside the lock.
-  tessalloc_stats stats();
-  void warn(const std::string& text) const {
-    warning_sink("GPU " + std::to_string(device) + ": " + text);
-  }
-
-  std::function<void(const std::string&)> warning_sink = tessalloc::warn;
-  const size_t spill_budget;
-  const bool mapped;  // at first
-  const double slack;
-  std::atomic<size_t> limit{std::numeric_limits<size_t>::max()};
-
-  Ledger ledger{*this};
-  Headroom headroom;
-  Timeline timeline;
-  Demand demand;
-  size_t capacity = traits.total_bytes;  // that others and the limit left us, when last seen
-  size_t fewest_others = SIZE_MAX;
-  tessalloc_verdict verdict = TESSALLOC_NO_VERDICT;
-
-  std::mutex growth;  // see Note [Two locks]
-  std::unique_ptr<Backing> backing;
-  std::unique_ptr<Backing> retired_backing;  // holds the mapped memory of a stationary device
-  PoolSet pools;
-  Postponed postponed;
-  uint64_t captures_before_spill = 0;
-  bool warned_of_spill = false;
-  bool warned_of_stranding = false;
-  Imports imports{*this};
-  Exports exports{driver};
-  std::future<void> background_drain;  // last, so that it ends before anything that it uses
-};
-
-// Holds the growth mutex.
-class Growing {
+// Builds the parts of one device's allocator, and gives each the others that it needs. No part
+// knows this class, and a part can use only those that are declared before it.
+class Device {
  public:
-  explicit Growing(Device& device) : lock_(device.growth) {}
-  Growing(Device& device, std::try_to_lock_t) : lock_(device.growth, std::try_to_lock) {}
+  Device(int index, Gpu& gpu, const Hooks& hooks, const Settings& settings);
 
-  explicit operator bool() const { return lock_.owns_lock(); }
+  int index() const { return index_; }
+  bool has_virtual_memory() const { return traits_.granularity != 0; }
+
+  // Call these two before the first request, if at all.
+  void start_trace(const std::string& path, uint64_t run);
+  void check_spill() { spill_.check(gpu_.driver, traits_.granularity); }
+
+  void set_limit(size_t bytes) { holdings_.set_limit(bytes); }
+
+  Gpu& gpu() { return gpu_; }
+  DeviceWarnings& warnings() { return warnings_; }
+  PendingWork& work() { return work_; }
+  const Holdings& holdings() const { return holdings_; }
+  Release& release() { return release_; }
+  JobSteps& steps() { return steps_; }
+  SpillPolicy& spill() { return spill_; }
+  Requests& requests() { return requests_; }
+  PoolCalls& pools() { return pool_calls_; }
+  Access& access() { return access_; }
+  Inspector& inspector() { return inspector_; }
 
  private:
-  std::unique_lock<std::mutex> lock_;
-  Inside inside_;
+  const int index_;
+  Gpu& gpu_;
+  const DeviceTraits traits_;
+  const size_t granularity_;  // 0 if segments are plain
+
+  DeviceLocks locks_;
+  DeviceWarnings warnings_;
+  Tallies tallies_;
+  Journal journal_;
+  StreamSet streams_;
+  PendingWork work_;
+  CommonHeaps heaps_;
+  Arenas arenas_;
+  Ledger ledger_;
+
+  Holdings holdings_;
+  Mapper mapper_;
+  PlainSource plain_;
+  CommonMemory memory_;
+  PoolSet pools_;
+  Imports imports_;
+  Exports exports_;
+
+  Headroom headroom_;
+  Reclaimer reclaimer_;
+  PostponedRelease postponed_;
+  Release release_;
+  JobSteps steps_;
+  SpillPolicy spill_;
+  Refusals refusals_;
+  Supplier supplier_;
+
+  Requests requests_;
+  PoolCalls pool_calls_;
+  Access access_;
+  Inspector inspector_;
 };
 
 }  // namespace tessalloc

@@ -10,12 +10,13 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "settings.h"
+#include "settings/settings.h"
+#include "support/device_locks.h"
 #include "support/units.h"
 
 namespace tessalloc {
 
-// Guarded by the device's lock, but for `bytes`.
+// Decides when the headroom is due to be restored.
 class Headroom {
  public:
   // A free never waits, so its attempts fail more often, and must not delay the others.
@@ -26,10 +27,10 @@ class Headroom {
             std::min(round_down(device_bytes / kDeviceShare, 2 * kMiB), kLargestAutomatic))) {}
 
   size_t bytes() const { return bytes_; }
-  size_t owed() const { return owed_; }
+  size_t owed() const REQUIRES(block_lock) { return owed_; }
 
   // Counts a call. `spare` is what is reserved beyond the live bytes and their slack.
-  bool is_due(Occasion occasion, size_t spare) {
+  bool is_due(Occasion occasion, size_t spare) REQUIRES(block_lock) {
     if (spare < owed_) {
       calm_calls_ = 0;
       next_attempt_ = {};
@@ -40,7 +41,7 @@ class Headroom {
     return true;
   }
 
-  void note_growth(size_t available) {
+  void note_growth(size_t available) REQUIRES(block_lock) {
     const size_t owed = saturating_sub(bytes_, available);
     if (owed > 0 && repaid_) patience_ = std::max(kPatienceFactor * patience_, kFirstPatience);
     if (owed > 0) repaid_ = false;
@@ -49,7 +50,7 @@ class Headroom {
     next_attempt_ = {};
   }
 
-  void note_repayment(size_t available) {
+  void note_repayment(size_t available) REQUIRES(block_lock) {
     owed_ = saturating_sub(bytes_, available);
     repaid_ = true;
   }
@@ -61,11 +62,11 @@ class Headroom {
   static constexpr uint64_t kPatienceFactor = 8;
 
   const size_t bytes_;
-  size_t owed_ = 0;
-  bool repaid_ = false;
-  uint64_t patience_ = 0;
-  uint64_t calm_calls_ = 0;
-  std::array<uint64_t, 2> next_attempt_ = {};
+  size_t owed_ GUARDED_BY(block_lock) = 0;
+  bool repaid_ GUARDED_BY(block_lock) = false;
+  uint64_t patience_ GUARDED_BY(block_lock) = 0;
+  uint64_t calm_calls_ GUARDED_BY(block_lock) = 0;
+  std::array<uint64_t, 2> next_attempt_ GUARDED_BY(block_lock) = {};
 };
 
 }  // namespace tessalloc

@@ -1,114 +1,110 @@
 #include "device/postponed_release.h"
 
-#include "device/waits.h"
 #include "support/error.h"
 
 namespace tessalloc {
-namespace {
 
-// The job may use pages again while they are set aside, and then a release falls short.
-constexpr int kReleaseRounds = 3;
-
-bool may_be_capturing(Device& device) {
-  return device.driver.capture_may_hide() ||
-         device.streams.any_capturing(device.lock, device.driver, nullptr);
+void PostponedRelease::provide_for(size_t peak) {
+  // The job may use pages again while they are set aside, and then a release falls short.
+  constexpr int kRounds = 3;
+  const GrowthGuard growing(locks_.growth);
+  const BlockGuard guard(locks_.blocks);
+  ledger_.provide_for(peak);
+  excess_attempt_.reset();
+  excess_rounds_ = kRounds;
 }
 
-enum class State { kUnknown, kMoving, kIdle };
+void PostponedRelease::cancel() {
+  excess_attempt_.reset();
+  excess_rounds_ = 0;
+}
 
-// `attempt` is the mark of the first attempt that has yet to succeed.
-State state_since(Device& device, std::optional<Mark>& attempt) {
-  const bool idle = is_idle(device);
-  const std::lock_guard lock(device.lock);
-  if (!attempt) attempt = {&device.streams.nobody(), device.streams.device().latest()};
-  if (!idle && !(device.mapped && !device.stationary && attempt->finished()))
-    return State::kUnknown;
+void PostponedRelease::release_what_is_due() {
+  if (holdings_.spilled() == 0 && excess_rounds_ == 0) return;
+  // Another thread's request may be waiting for the device.
+  locks_.growth.run_if_free([&]() REQUIRES(growth_lock) {
+    if (may_be_capturing()) return;
+    if (excess_rounds_ > 0) release_excess();
+    if (holdings_.spilled() > 0) release_spill();
+  });
+}
+
+bool PostponedRelease::may_be_capturing() {
+  return work_.captures().may_hide() || work_.is_any_stream_capturing();
+}
+
+PostponedRelease::State PostponedRelease::state_since(std::optional<Mark>& attempt) {
+  const bool idle = work_.is_idle();
+  const BlockGuard guard(locks_.blocks);
+  if (!attempt) attempt = {&streams_.nobody(), streams_.clock().latest()};
+  if (!idle && !(memory_.is_paged() && attempt->finished())) return State::kUnknown;
   attempt.reset();
   return idle ? State::kIdle : State::kMoving;
 }
 
-State release_or_postpone(Device& device, size_t bytes, std::optional<Mark>& attempt) {
-  if (!attempt) device.backing->set_aside(bytes);
-  const State state = state_since(device, attempt);
-  if (state != State::kUnknown) device.backing->release_idle(bytes);
+PostponedRelease::State PostponedRelease::release_or_postpone(size_t bytes,
+                                                              std::optional<Mark>& attempt) {
+  if (Paging* paging = memory_.paging(); paging && !attempt) paging->release.set_aside(bytes);
+  const State state = state_since(attempt);
+  if (state != State::kUnknown) memory_.release_idle(bytes);
   return state;
 }
 
-size_t excess_bytes(Device& device) {
-  const std::lock_guard lock(device.lock);
-  const size_t peak = device.ledger.provided_peak();
-  // Half the slack, so that the next steps can grow where they need to.
-  size_t kept = (peak + device.with_slack(peak)) / 2;
-  device.pools.for_each([&](PrivatePool& pool) { kept += pool.reserved().current(); });
-  return saturating_sub(device.reserved_bytes.current(), kept);
+size_t PostponedRelease::excess_bytes() {
+  const BlockGuard guard(locks_.blocks);
+  const size_t peak = ledger_.provided_peak();
+  // Half the slack stays, so that the next steps can grow where they need to.
+  const size_t kept = (peak + holdings_.with_slack(peak)) / 2 + pools_.reserved_bytes();
+  return saturating_sub(holdings_.reserved(), kept);
 }
 
-void release_excess(Device& device) {
-  Postponed& postponed = device.postponed;
-  gather(device, nullptr, false);
-  if (device.pools.any_abandoned_memory() && is_idle(device)) device.pools.release_abandoned();
-  const size_t before = device.reserved();
-  const size_t excess = excess_bytes(device);
-  const State state =
-      excess > 0 ? release_or_postpone(device, excess, postponed.excess) : State::kIdle;
-  if (state == State::kIdle) postponed.forget_excess();
-  if (state == State::kMoving) --postponed.excess_rounds;
-  device.tally(&Tallies::released_bytes, before - device.reserved());
+void PostponedRelease::release_excess() {
+  reclaimer_.gather(nullptr, false);
+  if (pools_.any_abandoned_memory() && work_.is_idle()) pools_.release_abandoned();
+  const size_t before = holdings_.reserved();
+  const size_t excess = excess_bytes();
+  const State state = excess > 0 ? release_or_postpone(excess, excess_attempt_) : State::kIdle;
+  if (state == State::kIdle) cancel();
+  if (state == State::kMoving) --excess_rounds_;
+  tallies_.add(Tallies::kReleasedBytes, before - holdings_.reserved());
 }
 
-}  // namespace
-
-void provide_for(Device& device, size_t peak) {
-  const Growing growing(device);
-  const std::lock_guard lock(device.lock);
-  device.ledger.provide_for(peak);
-  device.postponed.forget_excess();
-  device.postponed.excess_rounds = kReleaseRounds;
+void PostponedRelease::release_spill() {
+  reclaimer_.gather(nullptr, false);
+  Paging* paging = memory_.paging();
+  if (paging && state_since(spill_attempt_) != State::kUnknown)
+    paging->release.release_idle_host_pages();
 }
 
-void release_what_is_due(Device& device) {
-  const bool has_spilled = device.spilled() > 0;
-  if (!has_spilled && device.postponed.excess_rounds == 0) return;
-  // Another thread's request may be waiting for the device.
-  const Growing growing(device, std::try_to_lock);
-  if (!growing || may_be_capturing(device)) return;
-  if (device.postponed.excess_rounds > 0) release_excess(device);
-  if (!has_spilled) return;
-  gather(device, nullptr, false);
-  if (state_since(device, device.postponed.spill) != State::kUnknown) {
-    device.backing->release_idle_spill();
-  }
-}
-
-void note_growth(Device& device) {
-  if (device.headroom.bytes() == 0) return;
-  device.postponed.headroom.reset();
+void PostponedRelease::note_growth() {
+  if (headroom_.bytes() == 0) return;
+  headroom_attempt_.reset();
   succeeds([&] {
-    const size_t available = device.driver.available_bytes();
-    const std::lock_guard lock(device.lock);
-    device.headroom.note_growth(available);
+    const size_t available = holdings_.free_on_device();
+    const BlockGuard guard(locks_.blocks);
+    headroom_.note_growth(available);
   });
 }
 
-void restore_headroom_if_due(Device& device, Headroom::Occasion occasion,
-                             std::unique_lock<SpinLock>& lock) {
-  const size_t spare = saturating_sub(device.reserved_bytes.current(),
-                                      device.with_slack(device.ledger.active_bytes()));
-  if (!device.headroom.is_due(occasion, spare) || device.driver.capture_may_hide()) return;
-  lock.unlock();
+bool PostponedRelease::count_call(Headroom::Occasion occasion) {
+  const size_t spare =
+      saturating_sub(holdings_.reserved(), holdings_.with_slack(ledger_.active_bytes()));
+  return headroom_.is_due(occasion, spare) && !work_.captures().may_hide();
+}
+
+void PostponedRelease::restore_headroom(Headroom::Occasion occasion) {
   // A free must not even stall in cuMemUnmap.
-  if (occasion == Headroom::kFree && device.streams.any_busy(device.lock, nullptr)) return;
-  const Growing growing(device, std::try_to_lock);
-  if (!growing) return;
-  succeeds([&] {
-    if (may_be_capturing(device)) return;
-    const size_t owed = saturating_sub(device.headroom.bytes(), device.driver.available_bytes());
-    if (owed > 0 && release_or_postpone(device, owed, device.postponed.headroom) == State::kUnknown)
-      return;
-    const size_t available = device.driver.available_bytes();
-    const std::lock_guard noting(device.lock);
-    device.headroom.note_repayment(available);
-  });
+  if (occasion == Headroom::kFree && work_.is_any_stream_busy(nullptr)) return;
+  succeeds([&] { locks_.growth.run_if_free([&]() REQUIRES(growth_lock) { repay_headroom(); }); });
+}
+
+void PostponedRelease::repay_headroom() {
+  if (may_be_capturing()) return;
+  const size_t owed = saturating_sub(headroom_.bytes(), holdings_.free_on_device());
+  if (owed > 0 && release_or_postpone(owed, headroom_attempt_) == State::kUnknown) return;
+  const size_t available = holdings_.free_on_device();
+  const BlockGuard guard(locks_.blocks);
+  headroom_.note_repayment(available);
 }
 
 }  // namespace tessalloc

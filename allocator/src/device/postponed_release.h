@@ -5,21 +5,73 @@
 // cuMemFree always waits for the device, so plain segments go back only when it is idle.
 #pragma once
 
-#include "device/device.h"
+#include <atomic>
+#include <optional>
+
+#include "device/common_memory.h"
+#include "device/headroom.h"
+#include "device/reclaimer.h"
 
 namespace tessalloc {
 
-// These are called outside both locks.
-// From now on, keeps what a peak of so many live bytes needs. See Note [Release].
-void provide_for(Device& device, size_t peak);
-// Gives back what that call, and spill, have left idle.
-void release_what_is_due(Device& device);
+// Gives back what recent epochs have not needed, what spill has left idle, and the headroom.
+class PostponedRelease {
+ public:
+  PostponedRelease(DeviceLocks& locks, StreamSet& streams, PendingWork& work, Ledger& ledger,
+                   Holdings& holdings, Tallies& tallies, CommonMemory& memory, PoolSet& pools,
+                   Reclaimer& reclaimer, Headroom& headroom)
+      : locks_(locks),
+        streams_(streams),
+        work_(work),
+        ledger_(ledger),
+        holdings_(holdings),
+        tallies_(tallies),
+        memory_(memory),
+        pools_(pools),
+        reclaimer_(reclaimer),
+        headroom_(headroom) {}
 
-// Called inside the growth mutex.
-void note_growth(Device& device);
+  // From now on, keeps what a peak of so many live bytes needs. See Note [Release].
+  void provide_for(size_t peak) EXCLUDES(growth_lock, block_lock);
+  void cancel() REQUIRES(growth_lock);
+  // Gives back what that call, and spill, have left idle.
+  void release_what_is_due() EXCLUDES(growth_lock, block_lock);
 
-// Called inside the lock, which it may open. See Note [Headroom].
-void restore_headroom_if_due(Device& device, Headroom::Occasion occasion,
-                             std::unique_lock<SpinLock>& lock);
+  // The rest serve the headroom; see Note [Headroom].
+  void note_growth() REQUIRES(growth_lock) EXCLUDES(block_lock);
+  bool is_headroom_due(Headroom::Occasion occasion) REQUIRES(block_lock) {
+    return headroom_.owed() > 0 && count_call(occasion);
+  }
+  void restore_headroom(Headroom::Occasion occasion) EXCLUDES(growth_lock, block_lock);
+
+ private:
+  enum class State { kUnknown, kMoving, kIdle };
+
+  bool count_call(Headroom::Occasion occasion) REQUIRES(block_lock);
+  bool may_be_capturing() EXCLUDES(block_lock);
+  // `attempt` is the mark of the first attempt that has yet to succeed.
+  State state_since(std::optional<Mark>& attempt) REQUIRES(growth_lock) EXCLUDES(block_lock);
+  State release_or_postpone(size_t bytes, std::optional<Mark>& attempt) REQUIRES(growth_lock)
+      EXCLUDES(block_lock);
+  size_t excess_bytes() EXCLUDES(block_lock);
+  void release_excess() REQUIRES(growth_lock) EXCLUDES(block_lock);
+  void release_spill() REQUIRES(growth_lock) EXCLUDES(block_lock);
+  void repay_headroom() REQUIRES(growth_lock) EXCLUDES(block_lock);
+
+  DeviceLocks& locks_;
+  StreamSet& streams_;
+  PendingWork& work_;
+  Ledger& ledger_ GUARDED_BY(block_lock);
+  Holdings& holdings_;
+  Tallies& tallies_;
+  CommonMemory& memory_;
+  PoolSet& pools_;
+  Reclaimer& reclaimer_;
+  Headroom& headroom_;
+  std::optional<Mark> excess_attempt_ GUARDED_BY(growth_lock);
+  std::optional<Mark> spill_attempt_ GUARDED_BY(growth_lock);
+  std::optional<Mark> headroom_attempt_ GUARDED_BY(growth_lock);
+  std::atomic<int> excess_rounds_{0};
+};
 
 }  // namespace tessalloc

@@ -1,27 +1,71 @@
-// The ways in which memory goes back to the device because someone needs it, or has asked.
 #pragma once
 
 #include <chrono>
+#include <future>
 
-#include "device/device.h"
+#include "device/postponed_release.h"
+#include "sharing/imports.h"
 
 namespace tessalloc {
 
-// These are called outside both locks.
-void empty_cache(Device& device);
-void trim_pools(Device& device);
-// For someone else in this process whom the device has refused `bytes`. True if anything went back.
-// It gives up, rather than hang, on work that may itself be waiting for the caller.
-bool yield_to_neighbour(Device& device, size_t bytes, std::chrono::milliseconds patience);
+// Gives memory back to the device at once, because someone needs it or has asked.
+class Release {
+ public:
+  Release(DeviceLocks& locks, PendingWork& work, CommonHeaps& heaps, Ledger& ledger,
+          Holdings& holdings, Tallies& tallies, CommonMemory& memory, PoolSet& pools,
+          Imports& imports, Reclaimer& reclaimer, PostponedRelease& postponed, size_t headroom)
+      : locks_(locks),
+        work_(work),
+        heaps_(heaps),
+        ledger_(ledger),
+        holdings_(holdings),
+        tallies_(tallies),
+        memory_(memory),
+        pools_(pools),
+        imports_(imports),
+        reclaimer_(reclaimer),
+        postponed_(postponed),
+        headroom_(headroom) {}
 
-// These are called inside the growth mutex.
-// Waits for all that is freed, and for destroyed graphs, and makes their memory reusable.
-void wait_and_gather(Device& device, const Stream* caller);
-// Gives back what is finished with, until `bytes` may be taken from the device.
-void make_room(Device& device, size_t bytes, const Stream* caller);
-// Once a capture has begun, the memory of destroyed graphs cannot be unmapped, and a request that
-// needs it is refused. So if they hold more than the device has left, they go before the next pool
-// is made.
-void clear_way_for_pool(Device& device);
+  void empty_cache() EXCLUDES(growth_lock, block_lock);
+  void trim_pools() EXCLUDES(growth_lock, block_lock);
+
+  // For another library of this process, which the device has refused `bytes`. True if anything
+  // went back. It gives up, rather than hang, on work that may itself be waiting for the caller.
+  bool yield_to_neighbour(size_t bytes, std::chrono::milliseconds patience)
+      EXCLUDES(growth_lock, block_lock);
+
+  // Gives back what is finished with, until `bytes` may be taken from the device.
+  void make_room(size_t bytes, const Stream* caller) REQUIRES(growth_lock) EXCLUDES(block_lock);
+
+  // Once a capture has begun, the memory of destroyed graphs cannot be unmapped, and a request that
+  // needs it is refused. So if they hold more than the device has left, this frees it before the
+  // next pool is made.
+  void clear_way_for_pool() REQUIRES(growth_lock) EXCLUDES(block_lock);
+
+ private:
+  using Deadline = std::chrono::steady_clock::time_point;
+
+  // Returns how much is still lacking.
+  size_t give_back(size_t bytes, const Stream* caller) REQUIRES(growth_lock) EXCLUDES(block_lock);
+  void wait_until(Deadline deadline) REQUIRES(growth_lock) EXCLUDES(block_lock);
+  bool yield(size_t bytes, Deadline deadline) REQUIRES(growth_lock) EXCLUDES(block_lock);
+  size_t unallocated_bytes() EXCLUDES(block_lock);
+  size_t bytes_of_destroyed_graphs() EXCLUDES(block_lock);
+
+  DeviceLocks& locks_;
+  PendingWork& work_;
+  CommonHeaps& heaps_ GUARDED_BY(block_lock);
+  Ledger& ledger_ GUARDED_BY(block_lock);
+  Holdings& holdings_;
+  Tallies& tallies_;
+  CommonMemory& memory_;
+  PoolSet& pools_;
+  Imports& imports_;
+  Reclaimer& reclaimer_;
+  PostponedRelease& postponed_;
+  const size_t headroom_;
+  std::future<void> background_wait_ GUARDED_BY(growth_lock);
+};
 
 }  // namespace tessalloc

@@ -35,6 +35,7 @@ constexpr int kMinimumGranularity = 0;
 constexpr int kDeviceToDevice = 3;  // cudaMemcpyKind
 constexpr int kNotCapturing = 0;
 constexpr unsigned kEventWithoutTiming = 2;
+constexpr unsigned kNonBlockingStream = 1;
 
 struct Location {
   int type = 1;  // a device

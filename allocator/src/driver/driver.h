@@ -1,10 +1,8 @@
 #pragma once
 
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
-#include <thread>
 #include <vector>
 
 #include "support/units.h"
@@ -20,6 +18,7 @@ struct Extent {
   Address address = 0;
   size_t size = 0;
   PageHandle handle = 0;
+  bool on_host = false;
 
   Address end() const { return address + size; }
 };
@@ -31,9 +30,10 @@ struct DeviceTraits {
   size_t trial_calls = 0;  // that it took to find this out
 };
 
-// All that the policy asks of one device. A call that fails throws Error and changes nothing,
+// The calls of the CUDA driver for one device. A call that fails throws Error and changes nothing,
 // except that a full device makes create_page and allocate_plain return nothing.
-// Only `synchronize`, `copy` and the use of a capturing stream, can disturb a capture.
+// Only `synchronize`, `copy`, `record_device_event` and the use of a capturing stream can disturb a
+// capture.
 class Driver {
  public:
   virtual ~Driver() = default;
@@ -46,8 +46,10 @@ class Driver {
   virtual Address reserve_addresses(size_t bytes) = 0;
   virtual void free_addresses(Address base, size_t bytes) = 0;
   virtual std::optional<PageHandle> create_page(size_t bytes) = 0;
-  // On the host, where the device can reach it. Nothing if the host cannot spare that much.
+  // On the host, where the device can reach it.
   virtual std::optional<PageHandle> create_host_page(size_t bytes) = 0;
+  // The NUMA node of those pages, or nothing if they take no real memory.
+  virtual std::optional<int> host_node() = 0;
   virtual void release_page(PageHandle page) = 0;
   virtual void map(Address at, size_t bytes, PageHandle page) = 0;
   virtual std::optional<Address> allocate_plain(size_t bytes) = 0;
@@ -68,35 +70,15 @@ class Driver {
   virtual void destroy_event(EventHandle event) = 0;
   virtual void record_event(EventHandle event, StreamHandle stream) = 0;
   // For all the work that the device has now, on any stream and in any green context. False where
-  // the driver is older than CUDA 12.5, or that might invalidate a capture.
+  // the driver is older than CUDA 12.5. It invalidates every capture under way on the device.
   virtual bool record_device_event(EventHandle event) = 0;
   virtual bool event_finished(EventHandle event) = 0;
   virtual void synchronize_event(EventHandle event) = 0;
   virtual bool stream_idle(StreamHandle stream) = 0;
   virtual bool stream_capturing(StreamHandle stream) = 0;
-  // These two see the captures of every library, on every device. See Note [Capture gate].
-  virtual bool is_any_capture_seen() const = 0;
-  virtual uint64_t captures_ever_seen() const = 0;
   virtual void synchronize() = 0;
   // Copies, and then synchronises.
   virtual void copy(Address to, Address from, size_t bytes) = 0;
-
-  // A capture may begin on some stream. One thread at a time calls this.
-  void announce_capture(bool stream_can_be_asked) {
-    const bool alone = captures == 0 || announcer_ == std::this_thread::get_id();
-    announcer_ = alone && stream_can_be_asked ? std::this_thread::get_id() : std::thread::id();
-    ++captures;
-  }
-
-  // Whether one may be under way although no stream that can be asked is capturing. Not so if this
-  // thread announced them all, as when it is only using a pool, or a failed capture was never
-  // closed.
-  bool capture_may_hide() const { return captures > 0 && announcer_ != std::this_thread::get_id(); }
-
-  std::atomic<int> captures{0};  // announced and not over
-
- private:
-  std::atomic<std::thread::id> announcer_{};
 };
 
 }  // namespace tessalloc

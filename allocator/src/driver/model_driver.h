@@ -36,6 +36,7 @@ class ModelDriver final : public Driver {
   void free_addresses(Address, size_t) override {}
   std::optional<PageHandle> create_page(size_t bytes) override { return allocate_plain(bytes); }
   std::optional<PageHandle> create_host_page(size_t) override { return kHostPage; }
+  std::optional<int> host_node() override { return std::nullopt; }
   void release_page(PageHandle page) override {
     if (page != kHostPage) free_plain(page);
   }
@@ -67,8 +68,6 @@ class ModelDriver final : public Driver {
   }
   bool stream_idle(StreamHandle) override { return reached(submitted_); }
   bool stream_capturing(StreamHandle) override { return false; }
-  bool is_any_capture_seen() const override { return false; }
-  uint64_t captures_ever_seen() const override { return 0; }
   void synchronize() override { finished_ = submitted_; }
   void copy(Address, Address, size_t) override { synchronize(); }
 

@@ -12,7 +12,7 @@ namespace {
 // graphs take some hundred times the device, and not the process's address space.
 constexpr size_t kPoolsPerStep = 16;
 
-[[noreturn]] void reject(tessalloc_pool id, const char* why) {
+[[noreturn]] void reject_pool(tessalloc_pool id, const char* why) {
   throw Error(TESSALLOC_INVALID_ARGUMENT,
               "pool (" + std::to_string(id.first) + ", " + std::to_string(id.second) + ") " + why);
 }
@@ -26,20 +26,25 @@ PrivatePool* PoolSet::find(tessalloc_pool id) {
 
 PrivatePool& PoolSet::in_use(tessalloc_pool id) {
   PrivatePool* pool = find(id);
-  if (!pool || pool->users == 0) reject(id, "does not exist on this device, or has been released");
+  if (!pool || pool->users == 0)
+    reject_pool(id, "does not exist on this device, or has been released");
   return *pool;
 }
 
+size_t PoolSet::reserved_bytes() {
+  size_t total = 0;
+  for (auto& [key, pool] : pools_) total += pool.reserved().current();
+  return total;
+}
+
 PrivatePool& PoolSet::retain(tessalloc_pool id, const tessalloc_source* source) {
-  if (same(id, kNoPool)) reject(id, "is not a pool's name");
-  if (source && find(id)) reject(id, "exists already, and cannot be given a source");
+  if (same(id, kNoPool)) reject_pool(id, "is not a pool's name");
+  if (source && find(id)) reject_pool(id, "exists already, and cannot be given a source");
   if (source && !(source->allocate && source->free))
-    reject(id, "has a source that lacks a function");
-  const size_t addresses =
-      can_map_ ? state_.traits.total_bytes / (1 + pools_.size() / kPoolsPerStep) : 0;
-  const std::lock_guard lock(state_.lock);
+    reject_pool(id, "has a source that lacks a function");
+  const size_t addresses = supplies_.holdings.device_bytes() / (1 + pools_.size() / kPoolsPerStep);
   PrivatePool& pool =
-      pools_.try_emplace({id.first, id.second}, state_, id, source, addresses).first->second;
+      pools_.try_emplace({id.first, id.second}, supplies_, id, source, addresses).first->second;
   ++pool.users;
   return pool;
 }
@@ -52,21 +57,21 @@ PrivatePool& PoolSet::stray() {
 void PoolSet::release(tessalloc_pool id) {
   PrivatePool& pool = in_use(id);
   if (--pool.users > 0) return;
-  pool.last_use = state_.streams.nobody().mark();
-  state_.driver.captures -= static_cast<int>(std::exchange(pool.openings, 0));
+  pool.last_use = streams_.nobody().mark();
+  streams_.home().captures.retract(std::exchange(pool.openings, 0));
 }
 
 void PoolSet::open(tessalloc_pool id, const Stream& stream) {
   ++in_use(id).openings;
-  state_.streams.refresh(&stream, true);  // no fence can be recorded during the capture
-  state_.driver.announce_capture(stream.persistent());
+  streams_.refresh(&stream, true);  // no fence can be recorded during the capture
+  streams_.home().captures.announce(stream.persistent());
 }
 
 void PoolSet::close(tessalloc_pool id) {
   PrivatePool& pool = in_use(id);
-  if (pool.openings == 0) reject(id, "is not open");
+  if (pool.openings == 0) reject_pool(id, "is not open");
   --pool.openings;
-  --state_.driver.captures;
+  streams_.home().captures.retract(1);
 }
 
 Block* PoolSet::take_on_oom(size_t size, Stream& stream) {
@@ -74,7 +79,7 @@ Block* PoolSet::take_on_oom(size_t size, Stream& stream) {
     if (pool.users == 0 || !pool.has(TESSALLOC_POOL_USE_ON_OOM)) continue;
     if (Block* block = pool.take(size, stream)) return block;
     if (pool.has(TESSALLOC_POOL_NO_SPLIT)) continue;
-    if (Block* block = pool.heaps()[kLargePool].take(size, stream)) return block;
+    if (Block* block = pool.heaps()[kLargeRange].take(size, stream)) return block;
   }
   return nullptr;
 }
@@ -89,31 +94,35 @@ void PoolSet::hold(Block* block) {
 }
 
 bool PoolSet::any_abandoned_memory() {
-  const std::lock_guard lock(state_.lock);
-  return std::any_of(pools_.begin(), pools_.end(), [](auto& entry) {
+  const BlockGuard guard(supplies_.lock);
+  return std::any_of(pools_.begin(), pools_.end(), [](auto& entry) REQUIRES(block_lock) {
     return entry.second.users == 0 && entry.second.reserved().current() > 0;
   });
 }
 
 void PoolSet::release_abandoned() {
-  for (auto next = pools_.begin(); next != pools_.end();) {
-    const auto entry = next++;
-    PrivatePool& pool = entry->second;
-    std::unique_lock lock(state_.lock);
-    if (!is_drained(pool)) continue;
-    lock.unlock();
-    pool.release_idle();
-    lock.lock();
-    if (!pool.heaps()[kSmallPool].segments().empty()) continue;
-    if (!pool.heaps()[kLargePool].segments().empty()) continue;
-    const auto gone = pools_.extract(entry);
-    lock.unlock();  // before its source is closed
+  for (PrivatePool* pool : drained()) {
+    pool->release_idle();
+    extract_if_empty(*pool);  // which is destroyed here, so its source closes outside the lock
   }
 }
 
+std::vector<PrivatePool*> PoolSet::drained() {
+  const BlockGuard guard(supplies_.lock);
+  std::vector<PrivatePool*> found;
+  for (auto& [key, pool] : pools_) {
+    if (is_drained(pool)) found.push_back(&pool);
+  }
+  return found;
+}
+
+PoolSet::Pools::node_type PoolSet::extract_if_empty(PrivatePool& pool) {
+  const BlockGuard guard(supplies_.lock);
+  return pool.is_empty() ? pools_.extract({pool.id().first, pool.id().second}) : Pools::node_type();
+}
+
 std::vector<Block*> PoolSet::take_unheld() {
-  const std::lock_guard lock(state_.lock);
-  const auto keeps = [&](tessalloc_pool id) {
+  const auto keeps = [&](tessalloc_pool id) REQUIRES(block_lock) {
     const PrivatePool* pool = find(id);
     return pool && !is_drained(*pool);
   };

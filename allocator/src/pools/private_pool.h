@@ -3,62 +3,76 @@
 // is never lent or unmapped while the pool has a user, a free block serves only the stream that
 // freed it, and nothing of a graph's goes back until the device has ended all the work that it had
 // when the last user left. A pool takes its memory from the device. Only during a capture, when
-// idle pages cannot be given back to make room, does it borrow blocks of the device's own heaps.
+// idle pages cannot be given back to make room, does it borrow blocks of the common heaps.
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <optional>
 
-#include "backing/device_state.h"
-#include "pools/mapped_ranges.h"
+#include "plain/whole_segments.h"
+#include "pools/pool_ranges.h"
 #include "tessalloc/pools.h"
 
 namespace tessalloc {
 
-// See Note [Two locks].
+// Where a device's private pools get their memory.
+struct PoolSupplies {
+  BlockLock& lock;
+  Journal& journal;
+  Holdings& holdings;
+  Mapper& mapper;
+  const PlainSource& plain;
+  size_t granularity;  // 0 if all segments are plain
+};
+
+// The memory of one CUDA graph pool or MemPool.
 class PrivatePool {
  public:
-  // `addresses` is how many a mapped segment should have; with 0 all segments are plain.
-  PrivatePool(DeviceState& state, tessalloc_pool id, const tessalloc_source* source,
+  // `addresses` is how many a mapped segment should have.
+  PrivatePool(const PoolSupplies& supplies, tessalloc_pool id, const tessalloc_source* source,
               size_t addresses);
   ~PrivatePool();
   PrivatePool(const PrivatePool&) = delete;
   PrivatePool& operator=(const PrivatePool&) = delete;
 
-  // These run inside the lock.
   tessalloc_pool id() const { return heaps_[0].pool(); }
-  std::array<Heap, 2>& heaps() { return heaps_; }
-  Gauge& reserved() { return reserved_; }
   bool has(tessalloc_pool_option option) const { return options_ & option; }
-  void set(tessalloc_pool_option option, bool on);
-  Block* take(size_t size, Stream& stream);
+  void set(tessalloc_pool_option option, bool on) REQUIRES(growth_lock, block_lock);
 
-  // These run outside it.
-  Block* grow(size_t size, Stream& stream, size_t limit, size_t keep_free);
-  bool can_borrow() const { return !is_plain(); }
-  Block* add_borrowed(Block* loan, size_t size, Stream& stream);
-  void release_idle();
-  MappedRanges& mapped() { return mapped_; }
+  std::array<Heap, 2>& heaps() REQUIRES(block_lock) { return heaps_; }
+  Gauge& reserved() REQUIRES(block_lock) { return reserved_; }
+  bool is_empty() const REQUIRES(block_lock);
+  Block* take(size_t size, Stream& stream) REQUIRES(block_lock);
 
-  // Guarded by the lock.
-  int64_t users = 0;
-  int64_t openings = 0;
-  bool in_graph = false;  // whether a capture has ever used it
-  Mark last_use;          // taken when its last user left
+  Block* grow(size_t size, Stream& stream, size_t limit, size_t keep_free) REQUIRES(growth_lock)
+      EXCLUDES(block_lock);
+  bool can_borrow() const REQUIRES(growth_lock) { return !is_plain(); }
+  Block* add_borrowed(Block* loan, size_t size, Stream& stream) EXCLUDES(block_lock);
+  void release_idle() REQUIRES(growth_lock) EXCLUDES(block_lock);
+  size_t stranded_bytes() const REQUIRES(growth_lock) { return ranges_.stranded_bytes(); }
+
+  int64_t users GUARDED_BY(block_lock) = 0;
+  int openings GUARDED_BY(block_lock) = 0;
+  bool in_graph GUARDED_BY(block_lock) = false;  // whether a capture has ever used it
+  Mark last_use GUARDED_BY(block_lock);          // taken when its last user left
 
  private:
-  bool is_plain() const;
-  Block* add_plain_segment(size_t segment_size, size_t size, Stream& stream);
-  void free_plain(Address base);
-  void release_backed_segment(std::unique_lock<SpinLock>& lock, const Span& whole);
+  bool is_plain() const REQUIRES(growth_lock);
+  std::vector<Span> idle_segments() EXCLUDES(block_lock);
+  Claim claim_for_removal(const Span& whole) EXCLUDES(block_lock);
+  void return_borrowed(const Span& whole) EXCLUDES(block_lock);
 
-  DeviceState& state_;
-  std::optional<tessalloc_source> source_;
-  unsigned options_ = 0;  // written inside both locks
-  bool can_map_;
+  BlockLock& lock_;
+  Holdings& holdings_;
+  Mapper& mapper_;
+  const std::optional<tessalloc_source> source_;
+  const bool can_map_;
+  std::atomic<unsigned> options_{0};
   Gauge reserved_;
   std::array<Heap, 2> heaps_;
-  MappedRanges mapped_;
+  PlainSource plain_;
+  PoolRanges ranges_;
 };
 
 }  // namespace tessalloc

@@ -1,30 +1,27 @@
 #include "sharing/exports.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-
-#include <csignal>
 #include <cstdio>
 
+#include "os/this_process.h"
 #include "support/error.h"
 
 namespace tessalloc {
 namespace {
 
 // An importer asks as soon as it has connected, and others wait behind it.
-constexpr std::chrono::seconds kPatience{10};
+constexpr std::chrono::seconds kPatienceWithImporter{10};
 
 }  // namespace
 
 Exports::~Exports() {
   if (!server_.joinable()) return;
-  eventfd_write(stop_.number(), 1);
+  stop_->raise();
   server_.join();
 }
 
 Ticket Exports::add(Address block, const std::vector<Extent>& pages) {
-  const Nonce fresh = random_nonce();
-  const std::lock_guard lock(mutex_);
+  const Nonce fresh = os::random_nonce();
+  const MutexGuard guard(mutex_);
   if (!server_.joinable()) start_server();
   const Run run{pages.front().address, pages.back().end()};
   const Nonce& secret = by_run_.try_emplace(run, fresh).first->second;
@@ -35,7 +32,7 @@ Ticket Exports::add(Address block, const std::vector<Extent>& pages) {
 }
 
 void Exports::remove(Address block) {
-  const std::lock_guard lock(mutex_);
+  const MutexGuard guard(mutex_);
   const auto exported = by_block_.extract(block);
   if (!exported) return;
   const auto run = by_run_.find(exported.mapped());
@@ -45,21 +42,17 @@ void Exports::remove(Address block) {
 }
 
 void Exports::start_server() {
-  stop_ = Descriptor(eventfd(0, EFD_CLOEXEC));
-  if (!stop_) throw Error(TESSALLOC_HOST_ERROR, "eventfd: too many open files");
-  name_ = random_nonce();
-  listener_ = listen_at(name_);
+  stop_.emplace();
+  name_ = os::random_nonce();
+  listener_ = os::listen_at(name_);
   server_ = std::thread([this] { serve(); });
 }
 
 void Exports::serve() {
-  sigset_t all;
-  sigfillset(&all);
-  pthread_sigmask(SIG_BLOCK, &all, nullptr);  // they are meant for the program's own threads
-  std::array<pollfd, 2> watched = {{{listener_.number(), POLLIN, 0}, {stop_.number(), POLLIN, 0}}};
-  while (poll(watched.data(), watched.size(), -1) < 0 || !watched[1].revents) {
+  os::block_signals_in_this_thread();
+  while (stop_->wait_for_call(listener_)) {
     try {
-      answer(accept_from(listener_, kPatience));
+      answer(os::accept_from(listener_, kPatienceWithImporter));
     } catch (const std::exception&) {
       // The importer reports it. The pause is for a call that cannot even be accepted.
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
@@ -67,26 +60,26 @@ void Exports::serve() {
   }
 }
 
-void Exports::answer(const Descriptor& connection) {
+void Exports::answer(const os::Descriptor& connection) {
   PageRequest request;
-  receive_message(connection, &request, sizeof request);
+  os::receive_message(connection, &request, sizeof request);
   PageReply reply;
-  std::vector<Descriptor> descriptors;
+  std::vector<os::Descriptor> descriptors;
   try {
     descriptors = export_pages(request, reply);
   } catch (const Error& error) {
     static_cast<void>(std::snprintf(reply.error.data(), reply.error.size(), "%s", error.what()));
   }
-  send_message(connection, &reply, sizeof reply, descriptors);
+  os::send_message(connection, &reply, sizeof reply, descriptors);
 }
 
-std::vector<Descriptor> Exports::export_pages(const PageRequest& request, PageReply& reply) {
-  const std::lock_guard lock(mutex_);
+std::vector<os::Descriptor> Exports::export_pages(const PageRequest& request, PageReply& reply) {
+  const MutexGuard guard(mutex_);
   const auto found = by_secret_.find(request.secret);
   if (found == by_secret_.end())
     throw Error(TESSALLOC_INVALID_ARGUMENT, "it has freed that memory");
   const std::vector<Extent>& pages = found->second.pages;
-  std::vector<Descriptor> descriptors;
+  std::vector<os::Descriptor> descriptors;
   for (size_t i = request.first_page; i < pages.size() && descriptors.size() < kPagesPerReply;
        ++i) {
     reply.sizes[descriptors.size()] = pages[i].size;

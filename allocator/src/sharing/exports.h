@@ -1,14 +1,14 @@
 #pragma once
 
 #include <map>
-#include <mutex>
+#include <optional>
 #include <thread>
 #include <utility>
 #include <vector>
 
 #include "driver/driver.h"
 #include "sharing/protocol.h"
-#include "sharing/socket.h"
+#include "support/mutex.h"
 
 namespace tessalloc {
 
@@ -26,7 +26,7 @@ class Exports {
   void remove(Address block);
 
   // In the child of a fork, where the socket would take calls that nobody answers.
-  void stop_listening() { listener_ = Descriptor(); }
+  void stop_listening() { listener_ = os::Descriptor(); }
 
  private:
   using Run = std::pair<Address, Address>;
@@ -35,20 +35,21 @@ class Exports {
     size_t blocks = 0;
   };
 
-  void start_server();
+  void start_server() REQUIRES(mutex_);
   void serve();
-  void answer(const Descriptor& connection);
-  std::vector<Descriptor> export_pages(const PageRequest& request, PageReply& reply);
+  void answer(const os::Descriptor& connection);
+  std::vector<os::Descriptor> export_pages(const PageRequest& request, PageReply& reply);
 
   Driver& driver_;
-  std::mutex mutex_;
-  std::map<Nonce, Entry> by_secret_;
-  std::map<Run, Nonce> by_run_;
-  std::map<Address, Run> by_block_;
-  Nonce name_ = {};
-  Descriptor listener_;
-  Descriptor stop_;
-  std::thread server_;
+  Mutex mutex_;
+  std::map<Nonce, Entry> by_secret_ GUARDED_BY(mutex_);
+  std::map<Run, Nonce> by_run_ GUARDED_BY(mutex_);
+  std::map<Address, Run> by_block_ GUARDED_BY(mutex_);
+  Nonce name_ GUARDED_BY(mutex_) = {};
+  // These two are set before the server starts.
+  os::Descriptor listener_;
+  std::optional<os::StopSignal> stop_;
+  std::thread server_ GUARDED_BY(mutex_);
 };
 
 }  // namespace tessalloc

@@ -3,23 +3,23 @@
 #include <algorithm>
 #include <string>
 
-#include "sharing/socket.h"
+#include "os/socket.h"
 #include "support/error.h"
 
 namespace tessalloc {
 namespace {
 
 // The exporter may be stopped, or busy with other importers.
-constexpr std::chrono::seconds kPatience{60};
+constexpr std::chrono::seconds kPatienceWithExporter{60};
 
-std::vector<Descriptor> ask(const Ticket& ticket, size_t first_page, PageReply& reply) {
-  std::vector<Descriptor> descriptors;
+std::vector<os::Descriptor> ask(const Ticket& ticket, size_t first_page, PageReply& reply) {
+  std::vector<os::Descriptor> descriptors;
   try {
-    const Descriptor connection = connect_to(ticket.server, kPatience);
+    const os::Descriptor connection = os::connect_to(ticket.server, kPatienceWithExporter);
     const PageRequest request{ticket.secret, first_page};
-    send_message(connection, &request, sizeof request, {});
-    descriptors = receive_message(connection, &reply, sizeof reply);
-    await_hang_up(connection);  // by then it has closed its copies, which would keep the pages
+    os::send_message(connection, &request, sizeof request, {});
+    descriptors = os::receive_message(connection, &reply, sizeof reply);
+    os::await_hang_up(connection);  // by then it has closed its copies, which would keep the pages
   } catch (const Error& error) {
     throw Error(error.status(),
                 std::string("cannot reach the process that shared this memory (") + error.what() +
@@ -36,7 +36,7 @@ std::vector<Descriptor> ask(const Ticket& ticket, size_t first_page, PageReply& 
 }  // namespace
 
 Imports::~Imports() {
-  for (Import& import : imports_) succeeds([&] { undo(import); });
+  for (Import& import : imports_) succeeds([&] { release_handles(import); });
 }
 
 Address Imports::open(const Ticket& ticket) {
@@ -48,12 +48,12 @@ Address Imports::open(const Ticket& ticket) {
     ++import.users;
     return import.base;
   }
-  const Address base = state_.driver.reserve_addresses(ticket.bytes);
-  Import& import = imports_.emplace_back(Import{ticket.secret, base, ticket.bytes, 0, 0, {}});
+  const Address base = mapper_.reserve(ticket.bytes, ticket.bytes, 1).base;
+  Import& import = imports_.emplace_back(Import{ticket.secret, base, ticket.bytes, 0, {}});
   try {
     fetch(ticket, import);
   } catch (...) {
-    if (succeeds([&] { undo(import); })) imports_.pop_back();
+    if (succeeds([&]() REQUIRES(growth_lock) { undo(import); })) imports_.pop_back();
     throw;
   }
   import.users = 1;
@@ -61,21 +61,21 @@ Address Imports::open(const Ticket& ticket) {
 }
 
 void Imports::fetch(const Ticket& ticket, Import& import) {
-  for (size_t pages = 0; import.mapped < import.size;) {
+  size_t pages = 0;
+  for (size_t offset = 0; offset < import.size;) {
     PageReply reply;
-    const std::vector<Descriptor> descriptors = ask(ticket, pages, reply);
-    for (size_t i = 0; i < descriptors.size(); ++i, ++pages) {
-      if (reply.sizes[i] == 0 || reply.sizes[i] > import.size - import.mapped) {
+    const std::vector<os::Descriptor> descriptors = ask(ticket, pages, reply);
+    std::vector<Extent> extents;
+    for (size_t i = 0; i < descriptors.size(); offset += reply.sizes[i++], ++pages) {
+      if (reply.sizes[i] == 0 || reply.sizes[i] > import.size - offset) {
         throw Error(TESSALLOC_INVALID_ARGUMENT, "the ticket is damaged");
       }
-      import.handles.push_back(state_.driver.import_page(descriptors[i].number()));
-      state_.driver.map(import.base + import.mapped, reply.sizes[i], import.handles.back());
-      import.mapped += reply.sizes[i];
-      state_.driver.release_page(import.handles.back());  // the mapping keeps the page
-      import.handles.pop_back();
+      import.handles.push_back(driver_.import_page(descriptors[i].number()));
+      extents.push_back({import.base + offset, reply.sizes[i], import.handles.back()});
     }
+    mapper_.map(extents, nullptr);
+    release_handles(import);
   }
-  state_.driver.grant_access(import.base, import.size, state_.accessors);
 }
 
 void Imports::close(Address base) {
@@ -90,24 +90,25 @@ void Imports::unmap_closed() {
   const auto is_closed = [](const Import& import) { return import.users == 0; };
   if (std::none_of(imports_.begin(), imports_.end(), is_closed)) return;
   // Any stream may have used it, and no record says which.
-  if (!state_.drain()) return;
-  imports_.remove_if(
-      [&](Import& import) { return is_closed(import) && succeeds([&] { undo(import); }); });
+  if (!work_.drain()) return;
+  imports_.remove_if([&](Import& import) {
+    return is_closed(import) && succeeds([&]() REQUIRES(growth_lock) { undo(import); });
+  });
+}
+
+void Imports::release_handles(Import& import) {
+  for (; !import.handles.empty(); import.handles.pop_back())
+    driver_.release_page(import.handles.back());
 }
 
 void Imports::undo(Import& import) {
-  if (import.mapped > 0) state_.driver.unmap(import.base, import.mapped);
-  import.mapped = 0;
-  for (; !import.handles.empty(); import.handles.pop_back()) {
-    state_.driver.release_page(import.handles.back());
+  std::vector<Address> mapped;
+  for (const Extent& extent : mapper_.extents(import.base, import.base + import.size)) {
+    mapped.push_back(extent.address);
   }
-  state_.driver.free_addresses(import.base, import.size);
-}
-
-void Imports::allow_peer(int peer) {
-  for (const Import& import : imports_) {
-    if (import.users > 0) state_.driver.grant_access(import.base, import.size, {peer});
-  }
+  mapper_.unmap(mapped, nullptr);
+  release_handles(import);
+  mapper_.free_addresses(import.base);
 }
 
 }  // namespace tessalloc

@@ -3,27 +3,25 @@
 #include <list>
 #include <vector>
 
-#include "backing/device_state.h"
+#include "mapping/mapper.h"
 #include "sharing/protocol.h"
 
 namespace tessalloc {
 
-// Other processes' pages, mapped for one device. They count as reserved only there.
-// Guarded by the growth mutex.
+// Other processes' pages, mapped for one device. They count as reserved only in those processes.
 class Imports {
  public:
-  explicit Imports(DeviceState& state) : state_(state) {}
+  Imports(Driver& driver, Mapper& mapper, PendingWork& work)
+      : driver_(driver), mapper_(mapper), work_(work) {}
   ~Imports();
   Imports(const Imports&) = delete;
   Imports& operator=(const Imports&) = delete;
 
-  Address open(const Ticket& ticket);
-  void close(Address base);
-  void allow_peer(int peer);
+  Address open(const Ticket& ticket) REQUIRES(growth_lock) EXCLUDES(block_lock);
+  void close(Address base) REQUIRES(growth_lock) EXCLUDES(block_lock);
 
-  // Unmaps what has been closed, behind a wait for the device. Not while a capture may be under
-  // way.
-  void unmap_closed();
+  // Waits for the device and unmaps what has been closed, unless a capture may be under way.
+  void unmap_closed() REQUIRES(growth_lock) EXCLUDES(block_lock);
 
  private:
   struct Import {
@@ -31,15 +29,17 @@ class Imports {
     Address base;
     size_t size;
     size_t users = 0;
-    size_t mapped = 0;
-    std::vector<PageHandle> handles;
+    std::vector<PageHandle> handles;  // until they are mapped, since a mapping keeps its page
   };
 
-  void fetch(const Ticket& ticket, Import& import);
-  void undo(Import& import);
+  void fetch(const Ticket& ticket, Import& import) REQUIRES(growth_lock) EXCLUDES(block_lock);
+  void release_handles(Import& import);
+  void undo(Import& import) REQUIRES(growth_lock) EXCLUDES(block_lock);
 
-  DeviceState& state_;
-  std::list<Import> imports_;
+  Driver& driver_;
+  Mapper& mapper_;
+  PendingWork& work_;
+  std::list<Import> imports_ GUARDED_BY(growth_lock);
 };
 
 }  // namespace tessalloc

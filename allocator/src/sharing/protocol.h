@@ -10,11 +10,12 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "os/socket.h"
 #include "tessalloc/sharing.h"
 
 namespace tessalloc {
 
-using Nonce = std::array<uint8_t, 16>;
+using os::Nonce;
 
 // The first byte is above any version of PyTorch's own handles, so that it refuses these.
 constexpr std::array<char, 8> kTicketMagic = {0x7f, 't', 'e', 's', 's', 'a', 'l', '1'};
@@ -27,8 +28,7 @@ struct Ticket {
 };
 static_assert(sizeof(Ticket) == sizeof(tessalloc_ticket));
 
-// Few enough for a process that is near its limit of open files.
-constexpr size_t kPagesPerReply = 16;
+constexpr size_t kPagesPerReply = os::kMostDescriptors;
 
 struct PageRequest {
   Nonce secret = {};

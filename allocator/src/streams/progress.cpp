@@ -6,7 +6,7 @@
 namespace tessalloc {
 
 Progress::~Progress() {
-  for (EventHandle event : events_) succeeds([&] { driver_.destroy_event(event); });
+  for (EventHandle event : events_) succeeds([&] { gpu_.driver.destroy_event(event); });
 }
 
 void Progress::open(Fence* fence) {
@@ -19,7 +19,7 @@ void Progress::open(Fence* fence) {
 
 void Progress::poll() {
   succeeds([&] {
-    while (oldest_ && driver_.event_finished(oldest_->event)) set_finished(oldest_->tick);
+    while (oldest_ && gpu_.driver.event_finished(oldest_->event)) set_finished(oldest_->tick);
   });
 }
 

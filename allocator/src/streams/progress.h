@@ -5,9 +5,10 @@
 #include <optional>
 #include <vector>
 
-#include "driver/driver.h"
+#include "streams/gpu.h"
+#include "support/device_locks.h"
 #include "support/error.h"
-#include "support/object_pool.h"
+#include "support/recycler.h"
 
 namespace tessalloc {
 
@@ -18,19 +19,19 @@ using Tick = uint64_t;
 // late.
 class Progress {
  public:
-  // What the host can wait for, outside the device's lock.
+  // What the host can wait for, outside the block lock.
   struct Awaited {
     Progress* progress;
     EventHandle event;
     Tick tick;
   };
 
-  explicit Progress(Driver& driver) : driver_(driver) {}
+  explicit Progress(Gpu& gpu) : gpu_(gpu) {}
   ~Progress();
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
 
-  Driver& driver() const { return driver_; }
+  Gpu& gpu() const { return gpu_; }
 
   Tick tick() { return ++latest_; }
   Tick latest() const { return latest_; }
@@ -41,12 +42,12 @@ class Progress {
 
   // Covers all ticks so far, if `record(event)` returns true.
   template <class Record>
-  void fence(Record&& record) {
+  void fence(Record&& record) REQUIRES(block_lock) {
     if (all_fenced()) return;
     Fence* fence = fences_.take();
     bool recorded = false;
-    succeeds([&] {
-      if (!fence->event) fence->event = events_.emplace_back(driver_.create_event());
+    succeeds([&]() REQUIRES(block_lock) {
+      if (!fence->event) fence->event = events_.emplace_back(gpu_.driver.create_event());
       recorded = record(fence->event);
     });
     recorded ? open(fence) : fences_.give(fence);
@@ -70,14 +71,14 @@ class Progress {
     return fence ? std::optional<Awaited>({this, fence->event, fence->tick}) : std::nullopt;
   }
 
-  Driver& driver_;
+  Gpu& gpu_;
   Tick latest_ = 0;
   Tick fenced_ = 0;
   Tick finished_ = 0;
   Fence* oldest_ = nullptr;
   Fence* newest_ = nullptr;
   size_t open_fences_ = 0;
-  ObjectPool<Fence, 16> fences_;
+  Recycler<Fence, 16> fences_;
   std::vector<EventHandle> events_;
 };
 

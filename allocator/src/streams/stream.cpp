@@ -19,16 +19,16 @@ void Stream::fence_uses() {
   if (stream_identity(handle_) != identity_) return;
   uses_.fence([&](EventHandle event) {
     // An event recorded during capture would join the graph and could not be queried.
-    if (driver().stream_capturing(handle_)) return false;
-    driver().record_event(event, handle_);
+    if (gpu_.driver.stream_capturing(handle_)) return false;
+    gpu_.driver.record_event(event, handle_);
     // Another thread may have begun one just now.
-    return driver().captures == 0 || !driver().stream_capturing(handle_);
+    return !gpu_.captures.is_any_announced() || !gpu_.driver.stream_capturing(handle_);
   });
 }
 
 bool Stream::capturing() const {
   bool capturing = true;
-  succeeds([&] { capturing = driver().stream_capturing(handle_); });
+  succeeds([&] { capturing = gpu_.driver.stream_capturing(handle_); });
   return capturing;
 }
 

@@ -12,6 +12,7 @@
 #include <cstddef>
 
 #include "streams/progress.h"
+#include "support/device_locks.h"
 
 namespace tessalloc {
 
@@ -28,34 +29,35 @@ struct Mark {
   Tick tick = 0;
 
   // Whether all work that the device had at that moment is known to have ended.
-  bool finished() const;
+  bool finished() const REQUIRES(block_lock);
 };
 
 // A stream as one device's allocator knows it. The stream itself may be another device's.
 class Stream {
  public:
-  Stream(Driver& driver, StreamHandle handle, size_t index, Progress& device)
+  Stream(Gpu& gpu, StreamHandle handle, size_t index, Progress& device)
       : device_(device),
         handle_(handle),
         identity_(stream_identity(handle)),
         index_(index),
-        uses_(driver) {}
+        gpu_(gpu),
+        uses_(gpu) {}
 
-  Driver& driver() const { return uses_.driver(); }
+  Gpu& gpu() const { return gpu_; }
   StreamHandle handle() const { return handle_; }
   size_t index() const { return index_; }
 
   // A stream that is not persistent may have been destroyed, so its handle is only passed to the
   // driver during a call that vouches for it.
-  bool persistent() const { return persistent_; }
-  void set_persistent() { persistent_ = identity_ == handle_; }
+  bool persistent() const REQUIRES(block_lock) { return persistent_; }
+  void set_persistent() REQUIRES(block_lock) { persistent_ = identity_ == handle_; }
 
-  Mark mark() { return {this, device_.tick()}; }
+  Mark mark() REQUIRES(block_lock) { return {this, device_.tick()}; }
 
   // The stream's own progress, for the blocks that record_stream has named it for.
-  Progress& uses() { return uses_; }
+  Progress& uses() REQUIRES(block_lock) { return uses_; }
   // Covers all its uses so far, unless the stream is capturing or the driver fails.
-  void fence_uses();
+  void fence_uses() REQUIRES(block_lock);
 
   // Asks the driver, so the stream must exist. A failure counts as capturing.
   bool capturing() const;
@@ -63,18 +65,19 @@ class Stream {
  private:
   friend struct Mark;
 
-  Progress& device_;
+  Progress& device_ GUARDED_BY(block_lock);
   StreamHandle handle_;
   void* identity_;
   size_t index_;
-  bool persistent_ = false;
-  Progress uses_;
+  Gpu& gpu_;
+  bool persistent_ GUARDED_BY(block_lock) = false;
+  Progress uses_ GUARDED_BY(block_lock);
 };
 
 inline bool Mark::finished() const { return !stream || stream->device_.finished(tick); }
 
-// To choose free memory by.
-inline bool is_finished(const Mark& mark) { return mark.finished(); }
+// Predicates by which free memory is chosen.
+inline bool is_finished(const Mark& mark) REQUIRES(block_lock) { return mark.finished(); }
 inline bool is_any(const Mark& /*mark*/) { return true; }
 
 }  // namespace tessalloc

@@ -3,6 +3,7 @@
 #include <stdexcept>
 #include <string>
 
+#include "support/annotations.h"
 #include "tessalloc/tessalloc.h"
 
 namespace tessalloc {
@@ -26,7 +27,7 @@ class DriverShortage : public Error {
 
 // For clean-up whose failure leaves a consistent state that a later call picks up.
 template <class Action>
-bool succeeds(Action&& action) {
+bool succeeds(Action&& action) NO_LOCK_ANALYSIS {
   try {
     action();
     return true;

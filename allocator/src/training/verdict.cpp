@@ -75,7 +75,7 @@ Finding judge(const Refusal& refusal, const Timeline& timeline) {
             "Cap, split or skip the largest batches, evaluation's included, or let them spill."};
   }
   return {TESSALLOC_TOO_LARGE,
-          "Fewer than two steps have fitted: this one needs at least " +
+          "The job ran out of memory before it had finished two steps. This step needs at least " +
               format_size(need(refusal)) + ", and the job can have " + format_size(refusal.ours) +
               ".",
           "Use a smaller batch with gradient accumulation, activation checkpointing, lower "

@@ -1,15 +1,18 @@
-"""The watchdog's record of the host's memory, as JSON lines. docs/replay.md has the format."""
+"""The host log: the watchdog's samples of host memory, as JSON lines.
+
+docs/replay.md has the format.
+"""
 
 import contextlib
 import json
-import os
 import re
 import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tessalloc import _outputs
+from tessalloc._os import files
+from tessalloc._support import outputs
 
 VERSION = 1
 SUFFIX = ".host"
@@ -28,17 +31,17 @@ class Writer:
 
     def __init__(self, trace: Path, run: int) -> None:
         deadline = time.monotonic() + _HANDOVER_SECONDS
-        for name in _outputs.numbered(trace):
-            path = _name(name, _outputs.rank())
-            if not _outputs.may_replace(path, _SIGNATURE):
+        for name in outputs.numbered(trace):
+            path = _name(name, outputs.rank())
+            if not outputs.may_replace(path, _SIGNATURE):
                 print(
-                    f"tessalloc: warning: {path} is no record of the host that may be replaced, "
-                    "so it is kept and the record gets the next number",
+                    f"tessalloc: warning: {path} is no host log that may be replaced, "
+                    "so it is kept and the log gets the next number",
                     file=sys.stderr,
                 )
                 continue
             self._file = path.open("ab", buffering=0)
-            if _outputs.lock(self.fileno(), deadline):
+            if outputs.lock(self.fileno(), deadline):
                 break
             self._file.close()
         self._file.truncate(0)
@@ -49,11 +52,11 @@ class Writer:
         return self._file.fileno()
 
     def add(self, **row: object) -> None:
-        """The record ends where the disk fills up or someone else changes the file."""
+        """The log ends where the disk fills up or someone else changes the file."""
         line = f"{json.dumps(row)}\n".encode()
         expected, self._size = self._size, -1
         with contextlib.suppress(OSError):
-            if os.fstat(self.fileno()).st_size == expected and self._file.write(line) == len(line):
+            if files.size(self.fileno()) == expected and self._file.write(line) == len(line):
                 self._size = expected + len(line)
 
 
@@ -88,7 +91,7 @@ def read(path: Path) -> Curves:
                 curves.samples.append({key: _figure(row[key]) for key in ("seconds", *SIZES)})
         return curves
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
-        raise ValueError(f"{path}: not a record of the host's memory: {error}") from None
+        raise ValueError(f"{path}: not a host log: {error}") from None
 
 
 def beside(trace: Path, run: int) -> Curves | None:
@@ -101,17 +104,17 @@ def beside(trace: Path, run: int) -> Curves | None:
 
 
 def in_place_of(trace: Path) -> Curves | None:
-    """The record itself, or all that a job without a GPU has left of that trace."""
+    """The log itself, or all that a job without a GPU has left of that trace."""
     with contextlib.suppress(OSError):
         if trace.is_file() and trace.stat().st_size > 0:
             with trace.open("rb") as file:
                 return read(trace) if _SIGNATURE in file.read(64) else None
         # The ranks of a job with GPUs write under other names, and their traces say more.
-        if (trace.exists() and not trace.is_file()) or _outputs.of_ranks(trace):
+        if (trace.exists() and not trace.is_file()) or outputs.of_ranks(trace):
             return None
         names = [_name(trace, None), _name(trace, "0")]
         if ranked := re.fullmatch(r"(.*)\.rank(\d+)([^/]*)", str(trace)):
             names.append(_name(Path(ranked[1] + ranked[3]), ranked[2]))
-        if records := [name for name in names if name.is_file()]:
-            return read(max(records, key=lambda name: name.stat().st_mtime))
+        if logs := [name for name in names if name.is_file()]:
+            return read(max(logs, key=lambda name: name.stat().st_mtime))
     return None

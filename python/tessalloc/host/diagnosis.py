@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from tessalloc._sizes import format_size
+from tessalloc._support.sizes import format_size
 from tessalloc.host.sampling import DESCRIPTORS, MEMORY, SHM, Member, Resource
 
 SMALL_SHM = 256 << 20  # a few batches of images

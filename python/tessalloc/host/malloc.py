@@ -6,13 +6,15 @@ import time
 from pathlib import Path
 from typing import Any
 
-from tessalloc import _core
+from tessalloc._os import libraries
+from tessalloc._support.errors import TessallocError
+from tessalloc._support.package import packaged
 
 PRELOAD = "lib/tessalloc/libtessalloc_jemalloc.so"
 LATE = "lib/tessalloc/libtessalloc_late.so"
 NOT_BUILT = (
-    "this Tessalloc was built without jemalloc. Install it again with make and a network, or with "
-    "the release archive in TESSALLOC_JEMALLOC_ARCHIVE"
+    "this Tessalloc was built without its own jemalloc. Install it again with make and a network, "
+    "or with jemalloc's release archive in TESSALLOC_JEMALLOC_ARCHIVE"
 )
 _ALL_ARENAS = 4096
 _PURGES_PER_TIME = 50  # so that a loader whose passes are tiny is not slowed
@@ -21,30 +23,10 @@ _late: Any = None
 _next_purge = 0.0
 
 
-class _SymbolInfo(ctypes.Structure):
-    _fields_ = [("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3)]
-
-
-class _GlibcFigures(ctypes.Structure):
-    _fields_ = [
-        ("before", ctypes.c_size_t * 8),
-        ("free", ctypes.c_size_t),
-        ("top", ctypes.c_size_t),
-    ]
-
-
-@functools.cache
-def _process() -> ctypes.CDLL:
-    return ctypes.CDLL(None)
-
-
 @functools.cache
 def provider() -> str:
     """The file name of the library whose malloc this process uses."""
-    info = _SymbolInfo()
-    # Not by `malloc`: an executable that takes a function's address appears to define it.
-    _process().dladdr(_process().posix_memalign, ctypes.byref(info))
-    return Path((info.file or b"").decode(errors="replace")).name
+    return libraries.malloc_provider()
 
 
 def is_ours() -> bool:
@@ -66,19 +48,19 @@ def is_served() -> bool:
 
 def built(relative: str) -> Path | None:
     try:
-        return _core.packaged(relative)
-    except _core.TessallocError:
+        return packaged(relative)
+    except TessallocError:
         return None
 
 
 def load_late() -> None:
     global _late
-    _late = _late or ctypes.CDLL(str(_core.packaged(LATE)))
+    _late = _late or ctypes.CDLL(str(packaged(LATE)))
 
 
 def _control() -> Any:
     """The `mallctl` of our jemalloc, if one is loaded."""
-    return _process().mallctl if is_ours() else _late and _late.tessalloc_je_mallctl
+    return libraries.global_scope().mallctl if is_ours() else _late and _late.tessalloc_je_mallctl
 
 
 def purge() -> None:
@@ -89,8 +71,8 @@ def purge() -> None:
         return
     for name in ("thread.tcache.flush", f"arena.{_ALL_ARENAS}.purge"):
         control(name.encode(), None, None, None, ctypes.c_size_t(0))
-    if _late and hasattr(_process(), "malloc_trim"):
-        _process().malloc_trim(ctypes.c_size_t(0))
+    if _late:
+        libraries.trim_stock_malloc()
     _next_purge = started + _PURGES_PER_TIME * (time.monotonic() - started)
 
 
@@ -113,7 +95,6 @@ def host_stats() -> dict[str, int]:
     asked holds without use."""
     allocated, resident = _jemalloc_figures()
     slack = resident - allocated
-    if is_stock() and hasattr(_process(), "mallinfo2"):
-        _process().mallinfo2.restype = _GlibcFigures
-        slack += _process().mallinfo2().free
+    if is_stock():
+        slack += libraries.stock_malloc_free_bytes()
     return {"jemalloc_bytes": allocated, "slack_bytes": slack}

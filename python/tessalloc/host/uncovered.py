@@ -3,12 +3,10 @@
 import contextlib
 import os
 import re
-from pathlib import Path
 from typing import Any
 
-import psutil
-
-from tessalloc import _core
+from tessalloc._os import other_processes
+from tessalloc._support import package
 from tessalloc.host import reporter
 
 _FRAMEWORK = re.compile(rb"/(libtorch_python|libpaddle)\.so")
@@ -31,16 +29,16 @@ def _cause(process: Any, startup: str) -> str | None:
 
 class Lookout:
     def __init__(self) -> None:
-        self._startup = str(_core.packaged("_startup/sitecustomize.py").parent)
+        self._startup = str(package.startup_folder())
         self._has_spoken = False
 
     def warning(self, processes: list[Any]) -> str | None:
         """At most one in a job."""
         for process in [] if self._has_spoken else processes:
-            with contextlib.suppress(psutil.Error, OSError):
+            with contextlib.suppress(*other_processes.UNREADABLE):
                 if not (cause := _cause(process, self._startup)):
                     continue
-                maps = Path(f"/proc/{process.pid}/maps").read_bytes()
+                maps = other_processes.mapped_paths(process.pid)
                 if _FRAMEWORK.search(maps) and b"/libtessalloc.so" not in maps:
                     self._has_spoken = True
                     return (

@@ -1,25 +1,21 @@
 """The watchdog's loop. Each reading is taken as often as its cost allows."""
 
 import contextlib
-import json
-import os
-import select
-import socket
 import time
 from collections.abc import Iterator
 from typing import Any
 
-import psutil
-
-from tessalloc import _core
-from tessalloc.host import curves, diagnosis, sampling, sockets, uncovered
+from tessalloc._native.structs import Switches
+from tessalloc._os import other_processes, processes, sockets
+from tessalloc.host import curves, diagnosis, reporter, sampling, uncovered
 from tessalloc.host.alarms import Alarms
+from tessalloc.host.reports import Reports
 from tessalloc.host.sampling import Member, Resource
 
 _TICK_SECONDS = 0.25
-_CPU_SHARE = 0.005  # for each of the dearer readings
-_QUESTION_SECONDS, _REPLY_SECONDS = 1.0, 0.3
-_ROWS_PER_AGE = 1000  # so that a week's record stays small
+_CPU_SHARE = 0.005  # for each of the slower readings
+_QUESTION_SECONDS = 1.0
+_ROWS_PER_AGE = 1000  # so that a week's log stays small
 _LOOKS_PER_AGE = 20  # for a Python without Tessalloc, which mostly starts early
 
 
@@ -34,86 +30,38 @@ class _Pace:
         self.due = time.monotonic() + max(shortest, (time.process_time() - before) / _CPU_SHARE)
 
 
-class _Reports:
-    """The other end of each process's reporter."""
-
-    def __init__(self, listener: socket.socket) -> None:
-        listener.setblocking(False)
-        self._listener = listener
-        self._connections: dict[int, tuple[socket.socket, int]] = {}  # by descriptor
-        self._events = select.poll()
-        self._events.register(listener, select.POLLIN)
-        self._asked: set[int] = set()
-        self.latest: dict[int, dict[str, float]] = {}
-
-    def listen(self, seconds: float) -> None:
-        for descriptor, _ in self._events.poll(1000 * max(0, seconds)):
-            if descriptor == self._listener.fileno():
-                self._accept()
-            else:
-                self._read(descriptor)
-
-    def refresh(self) -> None:
-        """A process that is stuck keeps its last report, and is not asked twice."""
-        fresh = self._connections.keys() - self._asked
-        self._asked |= fresh
-        for descriptor in fresh:
-            with contextlib.suppress(OSError):
-                self._connections[descriptor][0].send(b"?", socket.MSG_NOSIGNAL)
-        deadline = time.monotonic() + _REPLY_SECONDS
-        while fresh & self._asked and (left := deadline - time.monotonic()) > 0:
-            self.listen(left)
-
-    def _accept(self) -> None:
-        try:
-            connection, _ = self._listener.accept()
-        except OSError:  # out of descriptors
-            time.sleep(_TICK_SECONDS)
-            return
-        if pid := sockets.peer_of_this_user(connection):
-            self._connections[connection.fileno()] = connection, pid
-            self._events.register(connection, select.POLLIN)
-        else:
-            connection.close()
-
-    def _read(self, descriptor: int) -> None:
-        connection, pid = self._connections[descriptor]
-        self._asked.discard(descriptor)
-        try:
-            self.latest[pid] = json.loads(connection.recv(4096))
-        except (OSError, ValueError):  # it has ended
-            self._events.unregister(descriptor)
-            self._connections.pop(descriptor)[0].close()
-            self.latest.pop(pid, None)
-
-
 class Watch:
     def __init__(
         self,
         root: int,
-        listener: socket.socket,
-        switches: _core.Switches,
+        listener: sockets.Socket,
+        switches: Switches,
         record: curves.Writer | None,
     ) -> None:
         self._root = root
-        self._reports = _Reports(listener)
+        self._reports = Reports(listener, self._summarise)
         self._host_limit: int = switches.host_limit
-        self._record = record
+        self._log = record
         self._alarms = Alarms(switches.stall_seconds, self._say)
         self._began = self._last_progress = self._next_question = time.monotonic()
         self._tree_pace, self._pages_pace = _Pace(), _Pace()
         self._lookout, self._lookout_pace = uncovered.Lookout(), _Pace()
         self._processes: list[Any] = []
         self._has_workers = False
+        self._finds_peak = reporter.is_summary_wanted(switches)
+        self._peak = {"peak_bytes": 0, "processes": 0}
+        self._summarised_at = 0.0
 
     def run(self) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            root = psutil.Process(self._root)
-            while root.is_running() and root.status() != psutil.STATUS_ZOMBIE:
-                self._look(root)
-                deadline = time.monotonic() + _TICK_SECONDS
-                while (left := deadline - time.monotonic()) > 0:
-                    self._reports.listen(left)
+        try:
+            root = other_processes.find(self._root)
+        except other_processes.UNREADABLE:  # the job has ended already
+            return
+        while other_processes.is_alive(root):
+            self._look(root)
+            deadline = time.monotonic() + _TICK_SECONDS
+            while (left := deadline - time.monotonic()) > 0:
+                self._reports.listen(left)
 
     def _look(self, root: Any) -> None:
         now, resources = time.monotonic(), sampling.shared_resources()
@@ -133,9 +81,11 @@ class Watch:
             ):
                 if warning := self._lookout.warning(self._processes):
                     self._say(warning)
-        if (self._host_limit or self._record) and now >= self._pages_pace.due:
+        needs_causes = self._host_limit or self._log
+        if (needs_causes or self._finds_peak) and now >= self._pages_pace.due:
             with self._pages_pace.paying((now - self._began) / _ROWS_PER_AGE):
-                members = self._members()
+                members = self._members() if needs_causes else sampling.members(self._processes)
+            self._note_peak(members)
             if self._host_limit:
                 used = sum(each.share for each in members)
                 cache = sum(each.mapped_files for each in members)
@@ -158,12 +108,24 @@ class Watch:
             member.report = self._reports.latest.get(member.pid, {})
         return members
 
+    def _note_peak(self, members: list[Member]) -> None:
+        if (used := sum(each.share for each in members)) > self._peak["peak_bytes"]:
+            self._peak = {"peak_bytes": used, "processes": len(members)}
+
+    def _summarise(self, since: float) -> dict[str, int]:
+        """Of the processes that were alive together, only the first to ask prints the summary."""
+        if self._summarised_at > since:
+            return {"is_printed": True}
+        self._summarised_at = time.monotonic()
+        self._note_peak(sampling.members(self._processes))
+        return {"is_printed": False, **self._peak}
+
     def _add_row(self, now: float, resources: list[Resource], members: list[Member]) -> None:
-        if not self._record or not members:
+        if not self._log or not members:
             return
         memory = [each for each in resources if each.name in sampling.MEMORY]
         tightest = min(memory, key=lambda each: each.limit - each.used)
-        self._record.add(
+        self._log.add(
             seconds=round(now - self._began, 2),
             main=sum(each.share for each in members if not each.is_worker),
             workers=sum(each.share for each in members if each.is_worker),
@@ -174,7 +136,6 @@ class Watch:
         )
 
     def _say(self, text: str) -> None:
-        if self._record:
-            self._record.add(warning=text)
-        with contextlib.suppress(OSError):
-            os.write(2, f"tessalloc: watchdog: {text}\n".encode())
+        if self._log:
+            self._log.add(warning=text)
+        processes.write_to_stderr(f"tessalloc: watchdog: {text}\n")

@@ -1,45 +1,29 @@
 """Starts the watchdog: a process beside the job, so that it still speaks when the job hangs."""
 
-import contextlib
 import os
 import secrets
-import signal
-import socket
-from pathlib import Path
 
-from tessalloc import _core
-from tessalloc.host import curves, reporter, sockets
+from tessalloc._native.structs import Switches
+from tessalloc._os import processes, sockets
+from tessalloc.host import curves, reporter
 
 
-def start(switches: _core.Switches, record: curves.Writer | None) -> None:
-    """Watches the calling process and all below it, and ends with it."""
+def start(switches: Switches, record: curves.Writer | None) -> None:
+    """Watches the calling process and all below it, and ends with it. `record` is the host log."""
     name, root = secrets.token_hex(16), os.getpid()
-    with sockets.new() as listener:
-        listener.bind(sockets.address(name))
-        listener.listen(socket.SOMAXCONN)
-        os.environ[reporter.VARIABLE] = name
-        if middle := os.fork():
-            with contextlib.suppress(ChildProcessError):  # SIGCHLD is ignored
-                os.waitpid(middle, 0)
-            return
+    listener = sockets.take_name(name)
+    assert listener, "a random name was taken"
+
+    def watch() -> None:
         try:
-            os.setsid()  # out of reach of Ctrl-C
-            signal.signal(signal.SIGPIPE, signal.SIG_IGN)  # its record outlives a closed stderr
-            if not os.fork():  # and no child of the job, which may wait for all of those
-                _detach({2, listener.fileno(), record.fileno() if record else 2})
-                from tessalloc.host.watch import Watch
+            from tessalloc.host.watch import Watch
 
-                Watch(root, listener, switches, record).run()
+            Watch(root, listener, switches, record).run()
         except Exception as error:
-            os.write(2, f"tessalloc: warning: the watchdog has stopped: {error!r}\n".encode())
-        finally:
-            os._exit(0)
+            processes.write_to_stderr(f"tessalloc: warning: the watchdog has stopped: {error!r}\n")
 
-
-def _detach(needed: set[int]) -> None:
-    """Whoever waits for the end of one of the job's pipes must not wait for us."""
-    for descriptor in {int(link.name) for link in Path("/proc/self/fd").iterdir()} - needed:
-        with contextlib.suppress(OSError):
-            os.close(descriptor)
-    with contextlib.suppress(OSError):
-        Path("/proc/self/comm").write_text("tessalloc-watch")
+    with listener:
+        sockets.listen(listener)
+        os.environ[reporter.VARIABLE] = name
+        kept = {each.fileno() for each in (listener, record) if each}
+        processes.run_beside("tessalloc-watch", watch, kept)

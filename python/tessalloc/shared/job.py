@@ -12,9 +12,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
-from tessalloc.shared import process
+from tessalloc._os import other_processes, processes
+from tessalloc._os.other_processes import UNREADABLE
 
 # A variable that numbers the ranks, and the one that counts them. The first that is set decides.
 _RANKS = {
@@ -56,9 +55,10 @@ def name() -> str:
     return os.environ.get("TESSALLOC_JOB", "").strip()
 
 
-def process_identity(pid: int) -> str:
-    # The start is in ticks since boot, which unlike a date does not move with the clock.
-    return repr((Path("/proc/self/ns/pid").readlink(), pid, process.status(pid)[19]))
+def identity() -> str:
+    """A text that the ranks of this job share, as far as their environment tells."""
+    rank = rank_by_environment(os.getpid())
+    return name() or (rank.group if rank else processes.identity(os.getpid()))
 
 
 def _numbering(given: Mapping[str, str]) -> _Numbering | None:
@@ -90,7 +90,7 @@ def announced() -> Rank | None:
 
 def _passes_rank_on(ancestor: Any, numbering: _Numbering) -> bool:
     """A wrapper, such as a shell script. A Python program with that number is the rank itself."""
-    with contextlib.suppress(psutil.Error):  # Slurm's process is not ours to read
+    with contextlib.suppress(*UNREADABLE):  # Slurm's process is not ours to read
         is_python = Path(ancestor.exe()).name.startswith("python")
         return not is_python and _numbering(ancestor.environ()) == numbering
     return False
@@ -106,14 +106,14 @@ def rank_by_environment(pid: int) -> Rank | None:
     """Of this process, or of the one whose loader it works for."""
     if (numbering := _numbering(os.environ)) is None:
         return None
-    with contextlib.suppress(psutil.Error, OSError):  # an ancestor has ended or is hidden
-        rank = psutil.Process(pid)
+    with contextlib.suppress(*UNREADABLE):  # an ancestor has ended or is hidden
+        rank = other_processes.find(pid)
         launcher, is_certain = rank.parent(), announced() is not None
         while launcher and _passes_rank_on(launcher, numbering):
             launcher, is_certain = launcher.parent(), False  # a wrapper may start several jobs
         if launcher:
             invocation = None if is_certain else _invocation(rank)
-            group = (process_identity(launcher.pid), _marks(numbering), invocation)
+            group = (processes.identity(launcher.pid), _marks(numbering), invocation)
             return Rank(repr(group), numbering.number)
     return None
 

@@ -15,7 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tessalloc._core import TessallocError
+from tessalloc._os import processes
+from tessalloc._support.errors import TessallocError
 from tessalloc.shared import election, job, process
 from tessalloc.shared.pack import Pack
 
@@ -35,16 +36,16 @@ class _Held:
 _held: dict[tuple[str, str], _Held] = {}  # by the job's name and the key
 _building: set[tuple[int, str]] = set()  # the thread and the key
 
-os.register_at_fork(after_in_child=_held.clear)
-os.register_at_fork(after_in_child=_building.clear)
+processes.call_in_forked_child(_held.clear)
+processes.call_in_forked_child(_building.clear)
 
 
 def _digest(*parts: object) -> str:
-    return hashlib.sha256(repr((os.geteuid(), parts)).encode()).hexdigest()[:32]
+    return hashlib.sha256(repr((processes.user_id(), parts)).encode()).hexdigest()[:32]
 
 
 def _family_name(key: str, pid: int, *more: object) -> str:
-    return _digest(job.process_identity(pid), key, *more)
+    return _digest(processes.identity(pid), key, *more)
 
 
 def _ingredients(build: Any) -> list[object]:
@@ -142,8 +143,9 @@ def _obtain_unnamed(
     return election.build_or_receive(key, name, _FAMILY, names, admits, from_job), rank
 
 
-def obtain(key: str, source: object, build: Callable[[], Pack]) -> Pack:
+def obtain(key: str, build: Callable[[], Pack], source: object = None) -> Pack:
     """`build` packs what the user's function `source` returns."""
+    source = build if source is None else source
     if not isinstance(key, str):
         raise TypeError(f"a SharedList's key is a string, not {type(key).__name__}")
     if (caller := (threading.get_ident(), key)) in _building:

@@ -4,31 +4,24 @@ It holds the records, then where each starts, then their count. It takes no room
 """
 
 import array
-import contextlib
-import ctypes
 import errno
-import fcntl
-import mmap
 import os
 import pickle
 import secrets
 import weakref
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
-from tessalloc import _core
-from tessalloc._core import TessallocError
-from tessalloc.shared import records, saving
+from tessalloc._native import core
+from tessalloc._os import sealed_files
+from tessalloc._support.errors import TessallocError
+from tessalloc.shared import saving
+from tessalloc.shared.records import Pickler
 
 _WORD = 8
 _CHUNK = 1 << 20
 _SAVED_CHUNK = 1 << 28  # old protocols of pickle take no more than 4 GiB in one piece
 _MARGIN = 48 << 20  # left for the process to raise its exception in
-# Linux's own numbers. conda builds its Pythons against a C library too old to have these names, or
-# os.memfd_create.
-_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
-_ADD_SEALS, _NO_CHANGE_AT_ALL = 1033, 15
 
 
 class Pack:
@@ -39,10 +32,9 @@ class Pack:
 
         reduction.register(Pack, Pack._reduce_to_reference)
         self.descriptor = descriptor
-        weakref.finalize(self, os.close, descriptor).atexit = False
-        os.set_inheritable(descriptor, False)
-        self.name = str(Path(f"/proc/self/fd/{descriptor}").readlink())
-        self.data = memoryview(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ))
+        weakref.finalize(self, sealed_files.close, descriptor).atexit = False
+        self.name = sealed_files.name_of(descriptor)
+        self.data = sealed_files.view(descriptor)
         count = self.data[-_WORD:].cast("Q")[0]
         self.starts = self.data[-_WORD * (count + 1) : -_WORD].cast("Q")
         _open.setdefault(self.name, self)
@@ -99,13 +91,12 @@ _kept_for_pickles: dict[str, Pack] = {}
 
 
 def _append(descriptor: int, data: memoryview) -> None:
-    """Not through a mapping, where a refusal would be a SIGBUS."""
     while data:
         # At a cgroup's limit, or the machine's, the kernel does not refuse: it kills.
-        limit = min(_core.host_limits(), key=lambda each: each.limit - each.used)
+        limit = min(core.host_limits(), key=lambda each: each.limit - each.used)
         if limit.limit - limit.used < _MARGIN + min(limit.limit // 50, 1 << 30):
             raise OSError(errno.ENOMEM, f"{limit.used >> 20} of {limit.limit >> 20} MiB are in use")
-        data = data[os.write(descriptor, data[:_CHUNK]) :]
+        data = data[sealed_files.append(descriptor, data[:_CHUNK]) :]
 
 
 def _write(descriptor: int, values: Iterable[object]) -> None:
@@ -120,7 +111,7 @@ def _write(descriptor: int, values: Iterable[object]) -> None:
                 f"{error.strerror}"
             ) from None
 
-    pickler = records.Pickler()
+    pickler = Pickler()
     for record in values:
         try:
             packed = pickler.dumps(record)
@@ -136,35 +127,12 @@ def _write(descriptor: int, values: Iterable[object]) -> None:
     flush(starts)
 
 
-def pack(values: Iterable[object]) -> Pack:
-    return _seal(lambda descriptor: _write(descriptor, values))
+def pack(records: Iterable[object]) -> Pack:
+    return _seal(lambda descriptor: _write(descriptor, records))
 
 
 def _seal(fill: Callable[[int], None]) -> Pack:
-    name = f"tessalloc-{secrets.token_hex(12)}"
-    libc = ctypes.CDLL(None, use_errno=True)
-    if (descriptor := libc.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)) < 0:
-        raise OSError(ctypes.get_errno(), f"SharedList: {os.strerror(ctypes.get_errno())}")
-    try:
-        os.fchmod(descriptor, 0o400)
-        fill(descriptor)
-        fcntl.fcntl(descriptor, _ADD_SEALS, _NO_CHANGE_AT_ALL)
-    except BaseException:
-        os.close(descriptor)
-        raise
-    return Pack(descriptor)
-
-
-def _open_if_named(link: Path, name: str) -> int | None:
-    with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
-        if str(link.readlink()) == name:
-            descriptor = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
-            # The number may have been reused meanwhile, and anyone can choose a name.
-            same = str(Path(f"/proc/self/fd/{descriptor}").readlink()) == name
-            if same and os.fstat(descriptor).st_uid == os.geteuid():
-                return descriptor
-            os.close(descriptor)
-    return None
+    return Pack(sealed_files.create(f"tessalloc-{secrets.token_hex(12)}", fill))
 
 
 def _inherit(inherited: Any) -> Pack:
@@ -175,14 +143,8 @@ def _find(name: str, pid: int, number: int) -> Pack:
     """In that process under that number, or else in any other of this user's."""
     if here := _open.get(name):
         return here
-    if (descriptor := _open_if_named(Path(f"/proc/{pid}/fd/{number}"), name)) is not None:
-        return Pack(descriptor)
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(FileNotFoundError, PermissionError, ProcessLookupError):
-            for link in (process / "fd").iterdir():
-                if (descriptor := _open_if_named(link, name)) is not None:
-                    return Pack(descriptor)
-    return LostPack()
+    descriptor = sealed_files.find(name, pid, number)
+    return LostPack() if descriptor is None else Pack(descriptor)
 
 
 def _restore(reference: tuple[str, int, int], chunks: list[bytes]) -> Pack:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, SupportsIndex, TypeVar, overload
 
 from tessalloc.shared import pack, saving
-from tessalloc.shared import process as process  # see there why it is imported early
 from tessalloc.shared.pack import LostPack, Pack
 
 T = TypeVar("T")
@@ -29,7 +28,7 @@ class SharedList(Sequence[T]):
         from tessalloc.shared import once
 
         shared = cls.__new__(cls)
-        shared._pack = once.obtain(key, build, lambda: SharedList(build())._pack)
+        shared._pack = once.obtain(key, lambda: SharedList(build())._pack, build)
         return shared
 
     @property
@@ -79,26 +78,3 @@ class SharedList(Sequence[T]):
         if isinstance(self._pack, LostPack):
             return "<SharedList whose records are gone>"
         return f"<SharedList of {len(self):,} records in {self.nbytes:,} bytes>"
-
-
-class _UntrustedReference(SharedList[Any]):
-    """A reference under `weights_only`, where a file must not choose what is unpickled."""
-
-    def __init__(self) -> None:
-        pass
-
-    def __setstate__(self, _state: object) -> None:
-        self._pack = LostPack()
-
-
-def _ignore(*_arguments: object) -> None:
-    return None
-
-
-saving.allow_in_torch_load(
-    list,
-    (_UntrustedReference, f"{__name__}.SharedList"),
-    (_UntrustedReference, f"{__name__}._UntrustedReference"),
-    (_ignore, f"{pack.__name__}._find"),
-    (_ignore, f"{pack.__name__}.LostPack"),
-)

@@ -1,0 +1,83 @@
+#include "tessalloc/platform.h"
+
+#include "api/boundary.h"
+#include "driver/cuda_library.h"
+#include "os/library.h"
+#include "os/this_process.h"
+
+using namespace tessalloc;
+
+namespace {
+
+int device_handle(int ordinal) {
+  int device = 0;
+  cuda::init(0);
+  cuda::device_get(&device, ordinal);
+  return device;
+}
+
+// The context is never released, so that a stream made in it stays valid.
+template <class Action>
+tessalloc_status in_primary_context(int ordinal, Action&& action) {
+  return guarded([&] {
+    cuda::Context context = nullptr;
+    cuda::context_retain(&context, device_handle(ordinal));
+    const cuda::InContext scope(context);
+    action();
+  });
+}
+
+}  // namespace
+
+tessalloc_status tessalloc_get_driver_info(tessalloc_driver_info* out, size_t out_size) {
+  return guarded([&] {
+    tessalloc_driver_info info = {};
+    cuda::version(&info.version);
+    cuda::init(0);
+    cuda::device_count(&info.devices);
+    info.can_capture = cuda::begin_capture.exists() ? 1 : 0;
+    copy_out(info, required(out, "out"), out_size);
+  });
+}
+
+tessalloc_status tessalloc_has_virtual_memory(int device, int* out) {
+  return guarded([&] {
+    cuda::attribute(&required(out, "out"), cuda::kVirtualMemoryAttribute, device_handle(device));
+  });
+}
+
+tessalloc_status tessalloc_free_device_bytes(int device, size_t* out) {
+  size_t total = 0;
+  return in_primary_context(device, [&] { cuda::memory_info(&required(out, "out"), &total); });
+}
+
+tessalloc_status tessalloc_create_stream(int device, void** out) {
+  return in_primary_context(
+      device, [&] { cuda::stream_create(&required(out, "out"), cuda::kNonBlockingStream); });
+}
+
+tessalloc_status tessalloc_follow_stream(int device, void* follower, void* leader) {
+  return in_primary_context(device, [&] {
+    int status = cuda::kNotCapturing;
+    cuda::stream_capturing(leader, &status);
+    if (status != cuda::kNotCapturing) return;
+    EventHandle event = nullptr;
+    cuda::event_create(&event, cuda::kEventWithoutTiming);
+    cuda::event_record(event, leader);
+    cuda::stream_wait(follower, event, 0);
+    cuda::event_destroy(event);  // the wait outlives it
+  });
+}
+
+tessalloc_status tessalloc_synchronize(int device) {
+  return in_primary_context(device, [] { cuda::context_synchronize(); });
+}
+
+void* tessalloc_find_symbol(const char* library, const char* name) {
+  if (!name) return nullptr;
+  return library ? os::find_symbol_in_loaded(library, name) : os::find_global_symbol(name);
+}
+
+void tessalloc_call_at_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
+  os::call_at_fork(before, in_parent, in_child);
+}

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <atomic>
+#include <list>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "support/mutex.h"
+#include "tessalloc/inspect.h"
+
+namespace tessalloc {
+
+// See tessalloc_describe_callers.
+struct CallerWords {
+  std::vector<std::string> optional, needed;
+};
+
+// What an adapter has told the allocator, for all devices. It may change at any time.
+class Hooks {
+ public:
+  void set(const tessalloc_hooks& hooks) {
+    const MutexGuard guard(mutex_);
+    const tessalloc_hooks* kept = &all_ever_set_.emplace_back(hooks);
+    observing_ = hooks.observe ? kept : nullptr;
+    current_ = kept;
+  }
+
+  // Null unless there is an `observe` function. The cached path asks this.
+  const tessalloc_hooks* observing() const { return observing_.load(std::memory_order_acquire); }
+
+  tessalloc_hooks get() const {
+    const tessalloc_hooks* hooks = current_;
+    return hooks ? *hooks : tessalloc_hooks{};
+  }
+
+  void set_caller_words(CallerWords words) {
+    const MutexGuard guard(mutex_);
+    caller_words_ = std::move(words);
+  }
+  CallerWords caller_words() const {
+    const MutexGuard guard(mutex_);
+    return caller_words_;
+  }
+
+ private:
+  std::atomic<const tessalloc_hooks*> observing_{nullptr};
+  std::atomic<const tessalloc_hooks*> current_{nullptr};
+  mutable Mutex mutex_;
+  std::list<tessalloc_hooks> all_ever_set_ GUARDED_BY(mutex_);  // earlier ones may still be running
+  CallerWords caller_words_ GUARDED_BY(mutex_);
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,143 @@
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "blocks/arenas.h"
+#include "blocks/deferred_frees.h"
+#include "support/address_map.h"
+#include "tessalloc/training.h"
+
+namespace tessalloc {
+
+inline const Segment& segment_of(const Block& block) {
+  return *(block.slab ? block.slab->memory : &block)->segment;
+}
+
+// The blocks that users hold, from when they are handed out until they are back in their heaps.
+// Whoever keeps a reference to the ledger declares it guarded by the block lock.
+class Ledger {
+ public:
+  Ledger(Journal& journal, Arenas& arenas) : journal_(journal), arenas_(arenas) {}
+
+  // Call this before taking a block, so that `hand_out` cannot fail.
+  void prepare_to_hand_out() { live_.reserve_one(); }
+
+  Address hand_out(Block* block, size_t bytes) REQUIRES(block_lock) {
+    block->requested = bytes;
+    live_.insert(block->address, block);
+    const size_t size = block->size;
+    const SizeRange range = range_for(size);
+    allocated_blocks_.add(range, 1);
+    allocated_bytes_.add(range, size);
+    active_blocks_.add(range, 1);
+    active_bytes_.add(range, size);
+    requested_bytes_.add(range, bytes);
+    recent_peak_ = std::max(recent_peak_, common_bytes());
+    block->number = journal_.trace_allocation(bytes, *block->mark.stream);
+    if (journal_.observed()) report(TESSALLOC_ALLOCATED, *block);
+    return block->address;
+  }
+
+  // Does both of those, for a block that may be a private pool's.
+  Address hand_out_any(Block* block, size_t bytes) REQUIRES(block_lock) {
+    prepare_to_hand_out();
+    if (segment_of(*block).heap >= kHeaps) private_bytes_ += block->size;
+    return hand_out(block, bytes);
+  }
+
+  // The live block that starts at the address, or null.
+  Block* find(Address address) { return live_.find(address); }
+  template <class Visit>
+  void for_each_live(Visit&& visit) const REQUIRES(block_lock) {
+    live_.for_each(visit);
+  }
+
+  // As `find`, and the block is then no longer live.
+  Block* take_back(Address address) REQUIRES(block_lock) {
+    Block* block = live_.extract(address);
+    if (!block) return nullptr;
+    const SizeRange range = range_for(block->size);
+    allocated_blocks_.remove(range, 1);
+    allocated_bytes_.remove(range, block->size);
+    block->mark = block->mark.stream->mark();
+    journal_.trace(TraceWriter::kFree, block->number);
+    if (journal_.observed()) report(TESSALLOC_FREE_REQUESTED, *block);
+    if (block->uses) DeferredFrees::mark_uses(block);
+    return block;
+  }
+
+  // Lets a block that was taken back be reused, at once or when its other users have finished.
+  void let_go(Block* block) REQUIRES(block_lock) {
+    block->uses ? deferred_.enqueue(block) : recycle(block);
+  }
+
+  void record_use(Block* block, Stream& user) REQUIRES(block_lock) {
+    deferred_.record_use(block, user);
+    journal_.trace(TraceWriter::kRecordStream, block->number, user.index());
+  }
+  const DeferredFrees& deferred() const { return deferred_; }
+
+  // Asks at most `streams` of those that blocks are waiting for. The next call asks the next ones.
+  void recycle_finished(size_t streams = 32) REQUIRES(block_lock) {
+    while (Block* block = deferred_.pop_finished(streams)) recycle(block);
+  }
+
+  // The size of the latest loan that was freed and is not yet repaid, or 0.
+  size_t idle_loan_size() const { return idle_loan_size_; }
+  void note_loans_repaid() { idle_loan_size_ = 0; }
+
+  // The peak of common bytes that the cache may grow for. The user's resets do not change it.
+  size_t provided_peak() const { return std::max(provided_peak_, recent_peak_); }
+  void provide_for(size_t peak) {
+    step_peak_ = std::max(step_peak_, std::exchange(recent_peak_, common_bytes()));
+    provided_peak_ = peak;
+  }
+  size_t take_step_peak() {
+    provide_for(provided_peak());
+    return std::exchange(step_peak_, 0);
+  }
+
+  size_t allocated_blocks() const { return allocated_blocks_.current(); }
+  size_t allocated_bytes() const { return allocated_bytes_.current(); }
+  size_t active_bytes() const { return active_bytes_.current(); }
+  // Active outside private pools.
+  size_t common_bytes() const { return active_bytes_.current() - private_bytes_; }
+
+  void read(tessalloc_stats& out) const;
+  void read(tessalloc_lifetime& out) const {
+    out.peak_live_bytes = requested_bytes_.lifetime_peak();
+  }
+  std::array<Gauge*, 5> gauges() {
+    return {&allocated_blocks_, &allocated_bytes_, &active_blocks_, &active_bytes_,
+            &requested_bytes_};
+  }
+
+ private:
+  void recycle(Block* block) REQUIRES(block_lock) {
+    const SizeRange range = range_for(block->size);
+    active_blocks_.remove(range, 1);
+    active_bytes_.remove(range, block->size);
+    requested_bytes_.remove(range, block->requested);
+    if (journal_.observed()) report(TESSALLOC_FREE_COMPLETED, *block);
+    if (block->slab) return arenas_.give(block);
+    const Segment& segment = *block->segment;
+    if (segment.heap == kLoanHeap) idle_loan_size_ = block->size;
+    if (segment.heap >= kHeaps) private_bytes_ -= block->size;
+    segment.owner->give(block);
+  }
+  void report(tessalloc_action action, const Block& block) const REQUIRES(block_lock);
+
+  Journal& journal_;
+  Arenas& arenas_;
+  AddressMap<Block> live_;
+  DeferredFrees deferred_;
+  Gauge allocated_blocks_, allocated_bytes_, active_blocks_, active_bytes_, requested_bytes_;
+  size_t idle_loan_size_ = 0;
+  size_t private_bytes_ = 0;
+  size_t recent_peak_ = 0;  // counts towards both of the next two
+  size_t provided_peak_ = 0;
+  size_t step_peak_ = 0;
+};
+
+}  // namespace tessalloc

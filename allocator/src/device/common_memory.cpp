@@ -1,0 +1,60 @@
+#include "device/common_memory.h"
+
+#include <algorithm>
+
+namespace tessalloc {
+namespace {
+
+// A job strands a few partly used pages, which should stay within 1% of the device. But each page
+// costs driver calls, whatever its size.
+constexpr size_t kPagesPerDevice = 900;
+// With larger pages, a small job on a large device would reserve more than 5% too much.
+constexpr size_t kLargestAutomaticPage = 20 * kMiB;
+
+}  // namespace
+
+Paging* CommonMemory::start_paging() {
+  if (is_paged() && !paging_) {
+    const size_t share = std::min(holdings_.limit(), holdings_.device_bytes()) / kPagesPerDevice;
+    const size_t wanted =
+        wanted_page_size_ ? wanted_page_size_ : std::clamp(share, kMiB, kLargestAutomaticPage);
+    paging_ = std::make_unique<Paging>(lock_, heaps_, streams_, mapper_, holdings_, tallies_,
+                                       round_up(wanted, granularity_));
+  }
+  return paging();
+}
+
+Block* CommonMemory::supply(const Request& request) {
+  Paging* paging = start_paging();
+  return paging ? paging->placement.supply(request) : plain_.supply(request);
+}
+
+void CommonMemory::release_idle(size_t bytes) {
+  if (!is_paged()) return plain_.release_idle(bytes);
+  if (paging_) paging_->release.release_idle(bytes);
+}
+
+size_t CommonMemory::largest_available() {
+  Paging* paging = start_paging();
+  const size_t limit = holdings_.limit();
+  return paging ? paging->placement.largest_available(limit) : plain_.largest_available(limit);
+}
+
+size_t CommonMemory::unit() {
+  const Paging* paging = start_paging();
+  return paging ? paging->table.page_size() : kPlainUnit;
+}
+
+size_t CommonMemory::spare_bytes() const {
+  return paging_ ? paging_->table.spare_count() * paging_->table.page_size() : 0;
+}
+
+void CommonMemory::stop_remapping() {
+  const bool was_paged = is_paged();
+  mapper_.freeze();
+  if (!was_paged) return;
+  const BlockGuard guard(lock_);
+  for (Heap& heap : heaps_) heap.close_holes();
+}
+
+}  // namespace tessalloc

@@ -1,0 +1,48 @@
+#pragma once
+
+#include "blocks/ledger.h"
+#include "pools/pool_set.h"
+#include "streams/pending_work.h"
+
+namespace tessalloc {
+
+// Makes freed blocks reusable once the work on them has ended. It gives no common memory back to
+// the device. `caller` is null, or a stream that is known to exist.
+class Reclaimer {
+ public:
+  Reclaimer(BlockLock& lock, StreamSet& streams, PendingWork& work, Ledger& ledger, Arenas& arenas,
+            PoolSet& pools)
+      : lock_(lock),
+        streams_(streams),
+        work_(work),
+        ledger_(ledger),
+        arenas_(arenas),
+        pools_(pools) {}
+
+  // These two wait for nothing. The second also gives back the memory of abandoned pools.
+  void gather(const Stream* caller, bool urgent) EXCLUDES(block_lock);
+  void gather_and_release_pools(const Stream* caller) REQUIRES(growth_lock) EXCLUDES(block_lock);
+
+  // The rest wait; see Note [Waits] for who may call them.
+
+  // For the oldest fence that memory is waiting for. False if there is none.
+  bool wait_for_oldest_fence() EXCLUDES(block_lock);
+  // For all that is freed, and for destroyed graphs. While a capture may be under way, it reaches
+  // only what was fenced before.
+  void wait_for_all_marks(const Stream* caller) EXCLUDES(block_lock);
+  // For the same, and makes that memory reusable.
+  void wait_and_gather(const Stream* caller) REQUIRES(growth_lock) EXCLUDES(block_lock);
+
+ private:
+  std::optional<Progress::Awaited> oldest_fence() EXCLUDES(block_lock);
+  std::vector<Progress*> unfinished(const Stream* caller) EXCLUDES(block_lock);
+
+  BlockLock& lock_;
+  StreamSet& streams_;
+  PendingWork& work_;
+  Ledger& ledger_ GUARDED_BY(block_lock);
+  Arenas& arenas_ GUARDED_BY(block_lock);
+  PoolSet& pools_;
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,75 @@
+#include "device/steps.h"
+
+#include <algorithm>
+
+#include "support/error.h"
+
+namespace tessalloc {
+
+size_t JobSteps::end_step(double epoch_fraction) {
+  if (is_time_to_look_around()) succeeds([&] { look_around(); });
+  std::optional<std::string> warning;
+  std::optional<size_t> needed;
+  {
+    const BlockGuard guard(lock_);
+    journal_.trace(TraceWriter::kStep);
+    const StepEnd step = measure_step(epoch_fraction);
+    timeline_.end_step(step, [&]() REQUIRES(block_lock) {
+      SizeCensus census;
+      ledger_.for_each_live([&](const Block& block) { census.add(block.size); });
+      return census;
+    });
+    warning = timeline_.take_warning();
+    needed = demand_.end_step(step.peak, ledger_.provided_peak());
+  }
+  if (warning) warnings_.say(*warning);
+  if (needed) postponed_.provide_for(*needed);
+  postponed_.release_what_is_due();
+  return holdings_.spilled();
+}
+
+void JobSteps::end_epoch() {
+  std::optional<size_t> needed;
+  {
+    const BlockGuard guard(lock_);
+    journal_.trace(TraceWriter::kEpoch);
+    timeline_.end_epoch();
+    // Taking the peak makes an evaluation count towards its epoch, and not towards the next step.
+    const size_t peak = ledger_.take_step_peak();
+    needed = demand_.end_epoch(peak, ledger_.provided_peak());
+  }
+  if (needed) postponed_.provide_for(*needed);
+  postponed_.release_what_is_due();
+}
+
+void JobSteps::set_phase(const std::string& name) {
+  const BlockGuard guard(lock_);
+  if (timeline_.phase == name) return;
+  timeline_.phase = name;
+  journal_.trace(name == "train" ? TraceWriter::kTrain : TraceWriter::kEval);
+}
+
+bool JobSteps::is_time_to_look_around() {
+  constexpr uint64_t kStepsBetweenLooks = 16;
+  const BlockGuard guard(lock_);
+  return timeline_.steps() % kStepsBetweenLooks < 2;
+}
+
+// Learns how much of the device others leave us.
+void JobSteps::look_around() {
+  const size_t available = holdings_.free_on_device();
+  const BlockGuard guard(lock_);
+  const size_t ours = holdings_.reserved() + available;
+  fewest_others_ = std::min(fewest_others_, saturating_sub(holdings_.device_bytes(), ours));
+  capacity_ = std::min({ours, holdings_.limit(), holdings_.device_bytes()});
+  journal_.trace(TraceWriter::kCapacity, capacity_);
+}
+
+StepEnd JobSteps::measure_step(double epoch_fraction) {
+  const size_t awaited = ledger_.active_bytes() - ledger_.allocated_bytes();
+  return {ledger_.take_step_peak(), saturating_sub(ledger_.common_bytes(), awaited),
+          ledger_.allocated_blocks(),
+          saturating_sub(capacity_ + spill_budget_, pools_.reserved_bytes()), epoch_fraction};
+}
+
+}  // namespace tessalloc

@@ -1,0 +1,56 @@
+#pragma once
+
+#include <string>
+
+#include "device/postponed_release.h"
+#include "support/warning.h"
+#include "training/demand.h"
+#include "training/timeline.h"
+
+namespace tessalloc {
+
+// Follows the job's steps, epochs and phases on one device, and acts where one of them ends.
+class JobSteps {
+ public:
+  JobSteps(BlockLock& lock, Journal& journal, Ledger& ledger, Holdings& holdings, PoolSet& pools,
+           PostponedRelease& postponed, const DeviceWarnings& warnings, size_t spill_budget)
+      : lock_(lock),
+        journal_(journal),
+        ledger_(ledger),
+        holdings_(holdings),
+        pools_(pools),
+        postponed_(postponed),
+        warnings_(warnings),
+        spill_budget_(spill_budget),
+        capacity_(holdings.device_bytes()) {}
+
+  // Returns the bytes that are still spilled.
+  size_t end_step(double epoch_fraction) EXCLUDES(growth_lock, block_lock);
+  void end_epoch() EXCLUDES(growth_lock, block_lock);
+  void set_phase(const std::string& name) EXCLUDES(block_lock);
+
+  const Timeline& timeline() const REQUIRES(block_lock) { return timeline_; }
+  void note_refusal() REQUIRES(block_lock) { timeline_.note_refusal(); }
+  // The least that the context, other libraries and other processes have been seen to hold.
+  size_t fewest_others() const REQUIRES(block_lock) { return fewest_others_; }
+
+ private:
+  bool is_time_to_look_around() EXCLUDES(block_lock);
+  void look_around() EXCLUDES(block_lock);
+  StepEnd measure_step(double epoch_fraction) REQUIRES(block_lock);
+
+  BlockLock& lock_;
+  Journal& journal_;
+  Ledger& ledger_ GUARDED_BY(block_lock);
+  Holdings& holdings_;
+  PoolSet& pools_;
+  PostponedRelease& postponed_;
+  const DeviceWarnings& warnings_;
+  const size_t spill_budget_;
+  Timeline timeline_ GUARDED_BY(block_lock);
+  Demand demand_ GUARDED_BY(block_lock);
+  size_t capacity_ GUARDED_BY(block_lock);  // that others and the limit left us, when last seen
+  size_t fewest_others_ GUARDED_BY(block_lock) = SIZE_MAX;
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,205 @@
+#include "device/supplier.h"
+
+#include <algorithm>
+#include <string>
+
+#include "support/error.h"
+
+namespace tessalloc {
+
+Address Supplier::allocate(tessalloc_pool pool, size_t bytes, Stream& stream) {
+  // A capture that nobody has announced must not get common memory.
+  if (same(pool, kNoPool) && stream.gpu().driver.stream_capturing(stream.handle()))
+    pool = kStrayPool;
+  if (const tessalloc_hooks hooks = hooks_.get(); hooks.collect) hooks.collect(hooks.context);
+  std::string cause;
+  {
+    const GrowthGuard growing(locks_.growth);
+    const size_t before = holdings_.reserved();
+    Block* block = nullptr;
+    try {
+      block = supply_past_a_shortage(pool, round_up(bytes, kAlignment), stream);
+    } catch (const Error& error) {
+      if (error.status() != TESSALLOC_OUT_OF_MEMORY) {
+        abandon_request();
+        throw;
+      }
+      cause = error.what();
+    }
+    if (block) {
+      if (holdings_.reserved() > before) postponed_.note_growth();
+      const BlockGuard guard(locks_.blocks);
+      return ledger_.hand_out_any(block, bytes);
+    }
+    abandon_request();
+  }
+  refusals_.throw_out_of_memory(bytes, cause);
+}
+
+void Supplier::abandon_request() {
+  if (Paging* paging = memory_.paging()) paging->release.release_never_mapped();
+}
+
+Block* Supplier::supply_past_a_shortage(tessalloc_pool pool, size_t size, Stream& stream) {
+  try {
+    return supply(pool, size, stream);
+  } catch (const DriverShortage&) {
+    if (!work_.drain()) throw;
+  }
+  return supply(pool, size, stream);
+}
+
+Block* Supplier::supply(tessalloc_pool pool, size_t size, Stream& stream) {
+  if (same(pool, kNoPool)) return supply_common(size, stream);
+  PrivatePool* found = nullptr;
+  {
+    const BlockGuard guard(locks_.blocks);
+    found = same(pool, kStrayPool) ? &pools_.stray() : &pools_.in_use(pool);
+  }
+  return supply_private(*found, size, stream);
+}
+
+bool Supplier::could_ever_fit(const Request& request) {
+  const size_t available = holdings_.free_on_device();
+  const BlockGuard guard(locks_.blocks);
+  const size_t reserved = holdings_.reserved();
+  const size_t most = std::max(reserved, std::min(request.limit, reserved + available));
+  // If a slab does not fit, its one cell still may.
+  const size_t least = request.range == kSmallRange ? kAlignment : request.size;
+  return ledger_.allocated_bytes() + least <= most + holdings_.spilled();
+}
+
+// Makes the attempt, and again after each wait that may free something. See Note [Waits].
+template <class Attempt>
+Block* Supplier::wait_until_served(const Request& request, Attempt&& attempt) {
+  reclaimer_.gather(&request.stream, true);
+  if (Block* block = attempt()) return block;
+  // cuDNN probes with oversized requests, so do not wait when that could not make this one fit.
+  if (!could_ever_fit(request)) return nullptr;
+  // Other threads keep adding fences, so after some it is better to wait for all.
+  constexpr int kMostFences = 128;
+  for (int fences = 0; fences < kMostFences && reclaimer_.wait_for_oldest_fence(); ++fences) {
+    reclaimer_.gather(&request.stream, true);
+    if (Block* block = attempt()) return block;
+  }
+  // This reaches what has no fence, which with an old driver is all that other streams have freed.
+  reclaimer_.wait_and_gather(&request.stream);
+  return attempt();
+}
+
+Block* Supplier::supply_common(size_t size, Stream& stream) {
+  Request request{range_for(size), size, stream, holdings_.limit()};
+  request.may_unmap = !work_.in_capture(nullptr);
+  Request whole_slab = request;
+  if (size <= Arenas::kLargestCell) whole_slab.size = Arenas::slab_size(size);
+  if (Block* block = supply_at_ease(whole_slab)) return cut_to_size(block, size);
+
+  request.urgent = whole_slab.urgent = true;
+  Block* served = wait_until_served(request, [&]() REQUIRES(growth_lock) {
+    Block* block = supply_urgently(request, whole_slab);
+    if (block || !pools_.any_abandoned_memory() || work_.in_capture(nullptr)) return block;
+    pools_.release_abandoned();
+    return supply_urgently(request, whole_slab);
+  });
+  return served ? served : spill_.spill(request);
+}
+
+// Uses what the device has finished with, and new pages short of the headroom.
+Block* Supplier::supply_at_ease(Request request) {
+  {
+    const BlockGuard guard(locks_.blocks);
+    thin_out_streams();
+    if (Block* block = take_from_other_streams(request)) return block;
+    request.allowance = holdings_.with_slack(peak_with(request));
+    const bool scarce = is_scarce(request);
+    streams_.refresh(nullptr, false);
+    ledger_.recycle_finished();
+    // Blocks that stay with their streams keep last step's layout, which strands a percent or so.
+    // Taking them all makes the other streams miss in turn, so that waits until memory is scarce.
+    if (request.range == kLargeRange && scarce) heaps_[kLargeHeap].adopt_finished(request.stream);
+    if (Block* block = take_from_other_streams(request)) return block;
+  }
+  request.keep_free = headroom_;
+  return memory_.supply(request);
+}
+
+Block* Supplier::supply_urgently(Request request, const Request& whole_slab) {
+  Block* block = memory_.supply(whole_slab);
+  // With no page left for it or its slab, a small block still fits into a gap of either heap.
+  if (!block && request.range == kSmallRange) {
+    block = memory_.supply(request);
+    request.range = kLargeRange;
+    if (!block) block = memory_.supply(request);
+  }
+  if (block) return cut_to_size(block, request.size);
+  const BlockGuard guard(locks_.blocks);
+  if (request.size <= Arenas::kLargestCell) block = arenas_.take(request.size, request.stream);
+  return block ? block : pools_.take_on_oom(request.size, request.stream);
+}
+
+// This saves a survey of every page, which would pack a little tighter.
+Block* Supplier::take_from_other_streams(const Request& request) {
+  if (is_scarce(request)) return nullptr;
+  return heaps_[own_heap(request.range)].take_finished(request.size, request.stream);
+}
+
+void Supplier::thin_out_streams() {
+  for (Heap& heap : heaps_) {
+    if (!heap.is_crowded()) continue;
+    arenas_.dissolve_empty_slabs();
+    heap.disown_free_blocks(streams_.nobody());
+  }
+}
+
+// A block that is larger than the request is a new slab.
+Block* Supplier::cut_to_size(Block* block, size_t size) {
+  if (block->size == size) return block;
+  const BlockGuard guard(locks_.blocks);
+  return arenas_.take_from_new_slab(block, size);
+}
+
+size_t Supplier::peak_with(const Request& request) const {
+  return std::max(ledger_.provided_peak(), ledger_.common_bytes() + request.size);
+}
+
+bool Supplier::is_scarce(const Request& request) const {
+  return peak_with(request) > std::min(request.limit, holdings_.device_bytes()) / 2;
+}
+
+Block* Supplier::supply_private(PrivatePool& pool, size_t size, Stream& stream) {
+  const Request request{range_for(size), size, stream, holdings_.limit()};
+  if (Block* block = take_private(pool, size, stream)) return block;
+  if (Block* block = pool.grow(size, stream, request.limit, headroom_)) return block;
+  if (!could_ever_fit(request)) return nullptr;
+
+  return wait_until_served(request, [&]() REQUIRES(growth_lock) {
+    if (Block* block = take_private(pool, size, stream)) return block;
+    if (!work_.in_capture(&stream)) {
+      release_.make_room(plain_segment_sizes(size).back() + headroom_, &stream);
+    } else if (Block* loan = borrow(pool, size)) {
+      return pool.add_borrowed(loan, size, stream);
+    }
+    return pool.grow(size, stream, request.limit, 0);
+  });
+}
+
+Block* Supplier::take_private(PrivatePool& pool, size_t size, Stream& stream) {
+  const BlockGuard guard(locks_.blocks);
+  ledger_.recycle_finished();
+  return pool.take(size, stream);
+}
+
+// Returns a common block for the pool to use as a segment, or null. See Note [Private pools].
+Block* Supplier::borrow(PrivatePool& pool, size_t size) {
+  if (!pool.can_borrow()) return nullptr;
+  Stream* detached = nullptr;
+  {
+    const BlockGuard guard(locks_.blocks);
+    detached = &streams_.detached();
+  }
+  Request request{kLargeRange, plain_segment_sizes(size).back(), *detached, holdings_.limit()};
+  request.may_unmap = false;
+  return memory_.supply(request);
+}
+
+}  // namespace tessalloc

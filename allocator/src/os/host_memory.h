@@ -1,0 +1,20 @@
+#pragma once
+
+#include <cstddef>
+#include <string>
+
+#include "tessalloc/host.h"
+
+namespace tessalloc::os {
+
+// How much more this process may lock into RAM, and stay clear of the machine's limit and of those
+// of its control groups. `root` is where /proc and /sys are.
+size_t host_memory_to_spare(const std::string& root = "");
+
+// The same for memory that must come from one NUMA node: the lesser of that and of what the node
+// can spare. A node that is missing, has no memory, or is the machine's only one adds no limit.
+size_t host_memory_to_spare(int node, const std::string& root = "");
+
+tessalloc_host_memory host_memory(const std::string& root = "");
+
+}  // namespace tessalloc::os

@@ -1,0 +1,18 @@
+// Changes what the libraries of this process are linked to, after they have been loaded.
+#pragma once
+
+namespace tessalloc::os {
+
+struct Relinking {
+  bool (*matches)(const char* name);
+  void* (*replacement)(const char* name, void* function);
+  // Libraries with this in their file's name give the replacements to all who look them up later.
+  const char* providers;
+};
+
+// Replaces the matching functions wherever a library has imported them, and in the providers'
+// symbol tables. An address that dlsym has handed out already stays as it is. False if the system
+// forbade some change.
+bool relink(const Relinking& relinking);
+
+}  // namespace tessalloc::os

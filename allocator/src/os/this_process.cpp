@@ -1,0 +1,41 @@
+#include "os/this_process.h"
+
+#include <dlfcn.h>
+#include <execinfo.h>
+#include <pthread.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <cstdlib>
+
+namespace tessalloc::os {
+
+const char* environment_variable(const char* name) {
+  return std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+}
+
+void call_at_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
+  pthread_atfork(before, in_parent, in_child);
+}
+
+void block_signals_in_this_thread() {
+  sigset_t all;
+  sigfillset(&all);
+  pthread_sigmask(SIG_BLOCK, &all, nullptr);
+}
+
+std::vector<std::string_view> calling_functions() {
+  std::array<void*, 48> frames = {};
+  const auto depth = static_cast<size_t>(backtrace(frames.data(), static_cast<int>(frames.size())));
+  std::vector<std::string_view> names;
+  for (size_t i = 0; i < depth; ++i) {
+    Dl_info info;
+    if (dladdr(frames[i], &info) && info.dli_sname) names.emplace_back(info.dli_sname);
+  }
+  return names;
+}
+
+bool is_wsl() { return access("/dev/dxg", F_OK) == 0; }
+
+}  // namespace tessalloc::os

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+namespace tessalloc::os {
+
+// Null if it is not set.
+const char* environment_variable(const char* name);
+
+void call_at_fork(void (*before)(), void (*in_parent)(), void (*in_child)());
+
+// For a thread of ours, since signals are meant for the program's own threads.
+void block_signals_in_this_thread();
+
+// The exported functions on this thread's stack, innermost first, by their mangled names.
+std::vector<std::string_view> calling_functions();
+
+bool is_wsl();
+
+}  // namespace tessalloc::os

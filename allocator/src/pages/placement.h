@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+
+#include "pages/page_release.h"
+#include "pages/paged_heaps.h"
+
+namespace tessalloc {
+
+// Decides where a request goes that no free block fits: in place on new pages, or in the loan heap
+// on idle pages from elsewhere. No block moves and nothing is copied.
+class Placement {
+ public:
+  Placement(BlockLock& lock, PageTable& table, PagedHeaps& heaps, PageRelease& release,
+            Holdings& holdings)
+      : lock_(lock), table_(table), heaps_(heaps), release_(release), holdings_(holdings) {}
+
+  // CommonMemory describes these.
+  Block* supply(Request request) REQUIRES(growth_lock) EXCLUDES(block_lock);
+  size_t largest_available(size_t limit) REQUIRES(growth_lock) EXCLUDES(block_lock);
+
+ private:
+  // A window, or the heap that lacks the addresses for one, or neither.
+  struct Choice {
+    std::optional<Window> window;
+    std::optional<HeapId> heap_to_extend;
+  };
+
+  Choice choose(const Request& request, const Survey& survey, size_t affordable)
+      REQUIRES(growth_lock, block_lock);
+  Block* find_and_back(const Request& request) REQUIRES(growth_lock) EXCLUDES(block_lock);
+
+  BlockLock& lock_;
+  PageTable& table_ GUARDED_BY(growth_lock);
+  PagedHeaps& heaps_;
+  PageRelease& release_;
+  Holdings& holdings_;
+};
+
+}  // namespace tessalloc

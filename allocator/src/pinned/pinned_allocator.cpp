@@ -1,0 +1,309 @@
+#include "pinned/pinned_allocator.h"
+
+#include <algorithm>
+#include <chrono>
+#include <utility>
+
+#include "os/host_memory.h"
+#include "support/error.h"
+
+namespace tessalloc {
+namespace {
+
+constexpr size_t kSmallestLarge = kMiB;
+constexpr size_t kSmallSegment = 2 * kMiB;
+constexpr size_t kSmallUnit = 512;
+constexpr size_t kLargeUnit = 4 * kKiB;
+
+SizeRange pinned_range_for(size_t size) {
+  return size < kSmallestLarge ? kSmallRange : kLargeRange;
+}
+
+size_t next_power_of_two(size_t size) {
+  size_t power = 1;
+  while (power < size) power *= 2;
+  return power;
+}
+
+}  // namespace
+
+template <class Call>
+void PinnedAllocator::timed(tessalloc_call_times& times, Call&& call) {
+  const auto start = std::chrono::steady_clock::now();
+  {
+    const MutexGap gap(mutex_);
+    call(*driver_);
+  }
+  const int64_t spent = (std::chrono::steady_clock::now() - start) / std::chrono::microseconds(1);
+  times.shortest = times.shortest == 0 ? spent : std::min(times.shortest, spent);
+  times.longest = std::max(times.longest, spent);
+  times.total += spent;
+  ++times.count;
+}
+
+PinnedAllocator::~PinnedAllocator() {
+  for (const auto& [stream, waits] : waits_) {
+    for (const Wait& wait : waits) spare_events_[stream.first].push_back(wait.event);
+  }
+  for (const auto& spare : spare_events_) {
+    for (EventHandle event : spare.second) succeeds([&] { spare.first->destroy_event(event); });
+  }
+  for (const auto& segment : heap_.segments()) {
+    succeeds([driver = driver_, &segment] { driver->free_pinned(segment.base); });
+  }
+}
+
+Address PinnedAllocator::allocate(size_t bytes, const std::function<Driver&()>& driver) {
+  if (bytes > kLargestSize) {
+    throw Error(TESSALLOC_OUT_OF_MEMORY, "cannot pin " + format_size(bytes) + " of host memory");
+  }
+  const size_t size =
+      round_up(bytes, pinned_range_for(bytes) == kSmallRange ? kSmallUnit : kLargeUnit);
+  {
+    const MutexGuard guard(mutex_);
+    if (const auto block = take(size)) return *block;
+  }
+  const MutexGuard resizing(resizing_);
+  if (!driver_) driver_ = &driver();
+  const MutexGuard guard(mutex_);
+  for (;; grow(size)) {
+    if (const auto block = take(size)) return *block;
+  }
+}
+
+std::optional<Address> PinnedAllocator::take(size_t size) {
+  collect_finished();
+  const SizeRange range = pinned_range_for(size);
+  const auto block = heap_.take(range, size, ++births_);
+  if (!block) return std::nullopt;
+  blocks_.emplace(*block, Block{size, demand_[range].note_allocation(size)});
+  active_blocks_.add(range, 1);
+  active_bytes_.add(range, size);
+  return block;
+}
+
+bool PinnedAllocator::record_stream(Address inside, Driver& driver, StreamHandle stream) {
+  const MutexGuard guard(mutex_);
+  const auto after = blocks_.upper_bound(inside);
+  if (after == blocks_.begin()) return false;
+  auto& [begin, block] = *std::prev(after);
+  if (!block.is_live || inside >= begin + block.size) return false;
+  const Stream user{&driver, stream};
+  if (std::count(block.streams.begin(), block.streams.end(), user) == 0) {
+    block.streams.push_back(user);
+  }
+  return true;
+}
+
+bool PinnedAllocator::free(Address block) {
+  const MutexGuard guard(mutex_);
+  const auto found = blocks_.find(block);
+  if (found == blocks_.end() || !found->second.is_live) return false;
+  found->second.is_live = false;
+  found->second.awaited = found->second.streams.size() + 1;
+  for (const Stream& stream : found->second.streams) wait_for(stream, block);
+  count_down(block);
+  return true;
+}
+
+void PinnedAllocator::wait_for(Stream stream, Address block) {
+  Driver& driver = *stream.first;
+  const bool recorded = succeeds([&]() REQUIRES(mutex_) {
+    // A graph reads the block at every replay, so this wait never ends.
+    if (driver.stream_capturing(stream.second)) return;
+    std::vector<EventHandle>& spare = spare_events_[&driver];
+    if (spare.empty()) spare.push_back(driver.create_event());
+    driver.record_event(spare.back(), stream.second);
+    waits_[stream].push_back({spare.back(), block});
+    spare.pop_back();
+  });
+  if (!recorded) unrecorded_.emplace_back(&driver, block);
+}
+
+void PinnedAllocator::collect_finished() {
+  for (auto entry = waits_.begin(); entry != waits_.end();) {
+    Driver* driver = entry->first.first;
+    std::deque<Wait>& waits = entry->second;
+    succeeds([&]() REQUIRES(mutex_) {
+      for (; !waits.empty() && driver->event_finished(waits.front().event); waits.pop_front()) {
+        spare_events_[driver].push_back(waits.front().event);
+        count_down(waits.front().block);
+      }
+    });
+    entry = waits.empty() ? waits_.erase(entry) : std::next(entry);
+  }
+}
+
+bool PinnedAllocator::may_block(IfBusy if_busy) {
+  if (capturing_()) return false;
+  if (if_busy == IfBusy::kWait) return true;
+  const MutexGap gap(mutex_);
+  return idle_();
+}
+
+void PinnedAllocator::collect_unrecorded(IfBusy if_busy) {
+  while (!unrecorded_.empty() && may_block(if_busy)) {
+    const auto oldest = unrecorded_.front();
+    {
+      const MutexGap gap(mutex_);
+      if (!succeeds([&] { oldest.first->synchronize(); })) return;
+    }
+    unrecorded_.erase(unrecorded_.begin());
+    count_down(oldest.second);
+  }
+}
+
+void PinnedAllocator::count_down(Address block) {
+  if (--blocks_.at(block).awaited > 0) return;
+  const Block gone = std::move(blocks_.extract(block).mapped());
+  const SizeRange range = pinned_range_for(gone.size);
+  heap_.give_back(block);
+  demand_[range].note_release(gone.size, gone.born);
+  active_blocks_.remove(range, 1);
+  active_bytes_.remove(range, gone.size);
+}
+
+bool PinnedAllocator::pin(SizeRange range, size_t size) {
+  std::optional<Address> base;
+  timed(pinning_, [&](Driver& driver) { base = driver.allocate_pinned(size); });
+  if (!base) return false;
+  heap_.add({*base, size, range});
+  held_[range] += size;
+  held_bytes_.add(range, size);
+  segments_.add(range, 1);
+  return true;
+}
+
+bool PinnedAllocator::unpin_idle(SizeRange range, IfBusy if_busy, size_t down_to) {
+  while (held_[range] > down_to) {
+    const auto idle = heap_.remove_idle(range);
+    if (!idle) break;
+    const auto unpin = [&]() REQUIRES(resizing_, mutex_) {
+      timed(unpinning_, [&](Driver& driver) { driver.free_pinned(idle->base); });
+    };
+    if (!may_block(if_busy) || !succeeds(unpin)) {
+      heap_.add(*idle);
+      return false;
+    }
+    held_[range] -= idle->size;
+    held_bytes_.remove(range, idle->size);
+    segments_.remove(range, 1);
+  }
+  return true;
+}
+
+// Segments that are idle at a miss are too small. They make way for one that holds what they did,
+// so that a few large segments remain in the end.
+void PinnedAllocator::grow(size_t size) {
+  const SizeRange range = pinned_range_for(size);
+  size_t generous = kSmallSegment;
+  if (range == kLargeRange) {
+    grew_in_epoch_ = true;
+    const bool made_way = unpin_idle(range, IfBusy::kPostpone);
+    generous = saturating_sub(demand_[range].wanted(size), held_[range]);
+    // While they stay, sizes that keep growing must not add a segment each.
+    if (!made_way) generous = std::max(generous, next_power_of_two(size));
+  }
+  generous = round_down(generous, kLargeUnit);
+  if (generous > size && generous <= os::host_memory_to_spare() && pin(range, generous)) return;
+  if (pin(range, size)) return;
+  collect_unrecorded(IfBusy::kWait);
+  for (const SizeRange each : {kSmallRange, kLargeRange}) unpin_idle(each, IfBusy::kWait);
+  if (pin(range, size)) return;
+  throw Error(TESSALLOC_OUT_OF_MEMORY,
+              "out of pinned host memory: the driver refused " + format_size(size) + ", with " +
+                  format_size(held_bytes_.current()) + " pinned and " +
+                  format_size(active_bytes_.current()) +
+                  " of that in use. Keep fewer pinned tensors, or lower prefetch_factor");
+}
+
+void PinnedAllocator::empty_cache() {
+  const MutexGuard resizing(resizing_);
+  const MutexGuard guard(mutex_);
+  collect_finished();
+  collect_unrecorded(IfBusy::kWait);
+  for (const SizeRange range : {kSmallRange, kLargeRange}) {
+    unpin_idle(range, IfBusy::kWait);
+    demand_[range].forget();
+  }
+  grew_in_epoch_ = false;
+}
+
+void PinnedAllocator::end_step() {
+  if (!trim_is_postponed_) return;
+  resizing_.run_if_free([&]() REQUIRES(resizing_) {
+    const MutexGuard guard(mutex_);
+    trim();
+  });
+}
+
+void PinnedAllocator::end_epoch() {
+  const MutexGuard resizing(resizing_);
+  const MutexGuard guard(mutex_);
+  trim();
+  for (PinnedDemand& demand : demand_) demand.end_epoch();
+}
+
+void PinnedAllocator::trim() {
+  collect_finished();
+  collect_unrecorded(IfBusy::kPostpone);
+  const size_t small = round_up(2 * demand_[kSmallRange].peak(), kSmallSegment);
+  bool done = unpin_idle(kSmallRange, IfBusy::kPostpone, small);
+  succeeds(
+      [&]() REQUIRES(resizing_, mutex_) { done = !capturing_() && resize_large_range() && done; });
+  trim_is_postponed_ = !done;
+}
+
+// Little is live between epochs, so this is when the large segments can become one. False if that
+// has to be put off.
+bool PinnedAllocator::resize_large_range() {
+  const PinnedDemand& demand = demand_[kLargeRange];
+  const size_t wanted = demand.wanted();
+  const size_t& held = held_[kLargeRange];
+  // The margins keep an epoch that differs a little from the last from changing anything.
+  const bool has_too_much = held > wanted + wanted / 7;
+  const bool has_too_little = held + demand.margin() / 3 < wanted;
+  const bool grew = std::exchange(grew_in_epoch_, false);
+  if (!has_too_much && !(demand.margin() && (grew || has_too_little))) return true;
+  if (!unpin_idle(kLargeRange, IfBusy::kPostpone)) {
+    grew_in_epoch_ = grew;
+    return false;
+  }
+  const size_t draining = heap_.avoid_segments_over(wanted + wanted / 7);
+  const size_t missing = round_down(saturating_sub(wanted, held - draining), kLargeUnit);
+  if (demand.margin() && missing >= kSmallestLarge && missing <= os::host_memory_to_spare()) {
+    pin(kLargeRange, missing);
+  }
+  return true;
+}
+
+tessalloc_pinned_stats PinnedAllocator::stats() {
+  const MutexGuard guard(mutex_);
+  collect_finished();
+  tessalloc_pinned_stats out = {};
+  active_blocks_.read(out.active_blocks);
+  active_bytes_.read(out.active_bytes);
+  segments_.read(out.segments);
+  held_bytes_.read(out.held_bytes);
+  out.pinning = pinning_;
+  out.unpinning = unpinning_;
+  return out;
+}
+
+void PinnedAllocator::reset_peaks() {
+  const MutexGuard guard(mutex_);
+  for (Gauge* gauge : gauges()) {
+    gauge->reset_peak();
+  }
+  for (tessalloc_call_times* times : {&pinning_, &unpinning_}) times->shortest = times->longest = 0;
+}
+
+void PinnedAllocator::reset_totals() {
+  const MutexGuard guard(mutex_);
+  for (Gauge* gauge : gauges()) {
+    gauge->reset_totals();
+  }
+  for (tessalloc_call_times* times : {&pinning_, &unpinning_}) times->count = times->total = 0;
+}
+
+}  // namespace tessalloc

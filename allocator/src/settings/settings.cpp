@@ -1,0 +1,188 @@
+#include "settings/settings.h"
+
+#include <algorithm>
+#include <limits>
+#include <map>
+#include <sstream>
+
+#include "os/host_memory.h"
+#include "os/this_process.h"
+#include "support/error.h"
+#include "support/text.h"
+#include "support/units.h"
+
+namespace tessalloc {
+namespace {
+
+constexpr size_t kLongestText = 4096;
+
+[[noreturn]] void reject_setting(const std::string& why) {
+  throw Error(TESSALLOC_INVALID_ARGUMENT, why);
+}
+
+bool means_off(const std::string& value) {
+  const std::string word = lowered(value);
+  return word == "off" || word == "false" || word == "no" || word == "none" || word == "never";
+}
+
+size_t parse_page_size(const std::string& value) {
+  if (lowered(value) == "auto") return 0;
+  const size_t size = parse_memory_size(value);
+  if (size == 0 || size % (2 * kMiB) != 0 || size > kGiB) {
+    reject_setting("'" + value + "' is not a multiple of 2MiB between 2MiB and 1GiB");
+  }
+  return size;
+}
+
+double parse_slack(const std::string& value) {
+  if (means_off(value)) return 0;
+  const double slack = parse_percentage(value);
+  if (slack > 10) reject_setting("'" + value + "' is over 1000%");
+  return slack;
+}
+
+bool parse_plain(const std::string& value) {
+  const std::string kind = lowered(value);
+  if (kind != "plain" && kind != "expandable") {
+    reject_setting("'" + value + "' is neither expandable nor plain");
+  }
+  return kind == "plain";
+}
+
+std::optional<size_t> parse_headroom(const std::string& value) {
+  if (lowered(value) == "auto") return std::nullopt;
+  return means_off(value) ? 0 : parse_memory_size(value);
+}
+
+size_t parse_host_share(const std::string& value, const std::string& root) {
+  const double share = parse_percentage(value);
+  if (share > 1) reject_setting("'" + value + "' is over 100% of the host's memory");
+  const tessalloc_host_memory memory = os::host_memory(root);
+  const uint64_t limit = memory.cgroup.limit ? memory.cgroup.limit : memory.machine.limit;
+  if (limit == 0) reject_setting("the host's memory is unknown; write a size like 4GiB");
+  return static_cast<size_t>(share * static_cast<double>(limit));
+}
+
+size_t parse_host_bytes(const std::string& value, size_t least, const std::string& root) {
+  if (means_off(value)) return 0;
+  const bool is_share = !value.empty() && value.back() == '%';
+  const size_t size = is_share ? parse_host_share(value, root) : parse_memory_size(value);
+  if (size > 0 && size < least) {
+    reject_setting("'" + value + "' is less than " + format_size(least) +
+                   "; write it like 4GiB or 50%");
+  }
+  return size;
+}
+
+int parse_switch(const std::string& value) {
+  const std::string word = lowered(value);
+  if (word == "on" || word == "true" || word == "yes" || word == "1") return 1;
+  if (means_off(word) || word == "0") return 0;
+  reject_setting("'" + value + "' is neither on nor off");
+}
+
+tessalloc_summary parse_summary(const std::string& value) {
+  if (lowered(value) == "auto") return TESSALLOC_SUMMARY_AUTO;
+  if (!succeeds([&] { parse_switch(value); })) {
+    reject_setting("'" + value + "' is none of on, off and auto");
+  }
+  return parse_switch(value) ? TESSALLOC_SUMMARY_ON : TESSALLOC_SUMMARY_OFF;
+}
+
+double parse_stall(const std::string& value) {
+  return means_off(value) ? std::numeric_limits<double>::infinity() : parse_seconds(value);
+}
+
+// Puts commas where semicolons, line ends, or blanks before a further key part the items.
+std::string with_commas(std::string text) {
+  bool in_value = false;
+  size_t last_gap = 0;  // the blank before the value's latest word, if any
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char c = text[at];
+    if (c == ',' || c == ';' || c == '\n') {
+      text[at] = ',';
+      in_value = false;
+    } else if (c == ':' || c == '=') {
+      if (in_value && last_gap > 0) text[last_gap] = ',';
+      in_value = true;
+      last_gap = 0;
+    } else if (c > ' ' && at > 0 && (text[at - 1] == ' ' || text[at - 1] == '\t')) {
+      last_gap = at - 1;
+    }
+  }
+  return text;
+}
+
+void assign(Settings& settings, const std::string& key, const std::string& value,
+            const std::string& root) {
+  if (key == "page_size") {
+    settings.page_size = parse_page_size(value);
+  } else if (key == "slack") {
+    settings.slack = parse_slack(value);
+  } else if (key == "segments") {
+    settings.switches.plain_segments = parse_plain(value);
+  } else if (key == "headroom") {
+    settings.headroom = parse_headroom(value);
+  } else if (key == "spill") {
+    settings.spill = parse_host_bytes(value, 2 * kMiB, root);
+  } else if (key == "device") {
+    settings.switches.device = parse_switch(value);
+  } else if (key == "jemalloc") {
+    settings.switches.jemalloc = parse_switch(value);
+  } else if (key == "pinned") {
+    settings.switches.pinned = parse_switch(value);
+  } else if (key == "watchdog") {
+    settings.switches.watchdog = parse_switch(value);
+  } else if (key == "summary") {
+    settings.switches.summary = parse_summary(value);
+  } else if (key == "stall") {
+    settings.switches.stall_seconds = parse_stall(value);
+  } else if (key == "host_limit") {
+    settings.switches.host_limit = parse_host_bytes(value, kMiB, root);
+  } else {
+    reject_setting(
+        "unknown key; the keys are device, headroom, host_limit, jemalloc, page_size, pinned, "
+        "segments, slack, spill, stall, summary and watchdog");
+  }
+}
+
+}  // namespace
+
+void Settings::apply(const std::string& text, const std::string& source, const std::string& root) {
+  if (text.size() > kLongestText) {
+    reject_setting(source + " is longer than " + std::to_string(kLongestText) + " characters");
+  }
+  std::istringstream items(with_commas(text));
+  std::map<std::string, std::string> seen;
+  for (std::string item; std::getline(items, item, ',');) {
+    item = trimmed(item);
+    if (item.empty()) continue;
+    try {
+      const size_t colon = item.find_first_of(":=");
+      if (colon == std::string::npos) reject_setting("write it as key:value");
+      std::string key = lowered(trimmed(item.substr(0, colon)));
+      std::replace_if(
+          key.begin(), key.end(), [](char c) { return c == '-' || c == ' '; }, '_');
+      const std::string value = trimmed(item.substr(colon + 1));
+      assign(*this, key, value, root);
+      if (seen.emplace(key, lowered(value)).first->second != lowered(value)) {
+        reject_setting("the key is given twice, with different values");
+      }
+    } catch (const Error& error) {
+      std::ostringstream message;
+      message << source << ": '" << item << "': " << error.what();
+      reject_setting(message.str());
+    }
+  }
+}
+
+Settings Settings::load(const char* overrides) {
+  Settings settings;
+  if (const char* text = os::environment_variable("TESSALLOC_CONF")) {
+    settings.apply(text, "TESSALLOC_CONF");
+  }
+  if (overrides) settings.apply(overrides, "settings");
+  return settings;
+}
+
+}  // namespace tessalloc

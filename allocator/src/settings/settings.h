@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+
+#include "tessalloc/host.h"
+
+namespace tessalloc {
+
+struct Settings {
+  size_t page_size = 0;  // 0 chooses by the device's size
+  double slack = 0.04;   // over the peak of live bytes, taken from the device before remapping
+  std::optional<size_t> headroom;  // none chooses by the device's size
+  size_t spill = 0;
+  tessalloc_switches switches = {1, 1, 1, 1, 60, 0, TESSALLOC_SUMMARY_AUTO, 0};
+
+  // Applies "key:value,...". `source` names the text in errors. `root` is where /proc and /sys are.
+  void apply(const std::string& text, const std::string& source, const std::string& root = "");
+
+  // The defaults, then TESSALLOC_CONF, then `overrides`, which may be null.
+  static Settings load(const char* overrides);
+};
+
+}  // namespace tessalloc

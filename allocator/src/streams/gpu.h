@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <thread>
+
+#include "driver/driver.h"
+#include "os/preload/capture_gate.h"
+
+namespace tessalloc {
+
+// What is known of the CUDA graph captures on one device. An adapter announces its own framework's,
+// and the gate sees those of every library, on every device. See Note [Capture gate].
+class Captures {
+ public:
+  // Without a gate, a capture may be under way at any time.
+  explicit Captures(CaptureGate* gate) : gate_(gate) {}
+
+  // A capture may begin on some stream. One thread at a time calls this.
+  void announce(bool stream_can_be_asked) {
+    const bool alone = announced_ == 0 || announcer_ == std::this_thread::get_id();
+    announcer_ = alone && stream_can_be_asked ? std::this_thread::get_id() : std::thread::id();
+    ++announced_;
+  }
+  void retract(int count) { announced_ -= count; }
+  bool is_any_announced() const { return announced_ > 0; }
+
+  // Whether one may be under way although no stream that can be asked is capturing. That is not so
+  // if this thread announced them all, as when it is only using a pool, or a failed capture was
+  // never closed.
+  bool may_hide() const { return is_any_announced() && announcer_ != std::this_thread::get_id(); }
+
+  bool is_any_seen() const { return gate_ && gate_->is_any_inside(); }
+  uint64_t ever_seen() const { return gate_ ? gate_->entries() : 0; }
+
+  // Returns what `action` does, or false without running it if a capture is under way. No capture
+  // begins meanwhile.
+  template <class Action>
+  bool while_there_is_none(Action&& action) {
+    if (!gate_ || !gate_->try_shut()) return false;
+    const std::unique_ptr<CaptureGate, void (*)(CaptureGate*)> opener(
+        gate_, [](CaptureGate* gate) { gate->open(); });
+    return action();
+  }
+
+ private:
+  CaptureGate* gate_;
+  std::atomic<int> announced_{0};
+  std::atomic<std::thread::id> announcer_{};
+};
+
+// A device as any allocator sees it, whose memory its streams may be using.
+struct Gpu {
+  Driver& driver;
+  Captures captures;
+};
+
+}  // namespace tessalloc

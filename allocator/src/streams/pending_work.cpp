@@ -1,0 +1,118 @@
+#include "streams/pending_work.h"
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+
+#include "support/error.h"
+
+namespace tessalloc {
+namespace {
+
+constexpr size_t kStreamsUsuallyAsked = 64;
+// Even on an idle device, an event takes some microseconds to be seen as finished.
+constexpr std::chrono::microseconds kEventLatency{200};
+
+}  // namespace
+
+std::vector<const Stream*> PendingWork::existing(const Stream* caller, size_t most) {
+  const BlockGuard guard(lock_);
+  return streams_.existing(caller, most);
+}
+
+bool PendingWork::any_capturing(const Gpu& gpu, const Stream* caller) {
+  if (gpu.captures.is_any_seen()) return true;
+  const size_t most = gpu.captures.is_any_announced() ? SIZE_MAX : kStreamsUsuallyAsked;
+  return is_any_capturing(gpu, existing(caller, most));
+}
+
+bool PendingWork::in_capture(const Stream* caller) {
+  if (gpu_.captures.is_any_announced()) return any_capturing(gpu_, caller);
+  return gpu_.captures.is_any_seen() || (caller && gpu_.driver.stream_capturing(caller->handle()));
+}
+
+bool PendingWork::is_any_stream_busy(const Stream* caller) {
+  const auto streams = existing(caller, kStreamsUsuallyAsked);
+  return std::any_of(streams.begin(), streams.end(), [](const Stream* stream) {
+    // Querying a capturing stream would invalidate its capture, and any stream may join one.
+    const Gpu& gpu = stream->gpu();
+    if (gpu.captures.may_hide() || gpu.captures.is_any_seen()) return true;
+    bool busy = false;
+    succeeds([&] { busy = stream->capturing() || !gpu.driver.stream_idle(stream->handle()); });
+    return busy;
+  });
+}
+
+bool PendingWork::is_idle() {
+  Mark now;
+  {
+    const BlockGuard guard(lock_);
+    now = streams_.nobody().mark();
+    streams_.refresh(nullptr, false);
+    if (now.finished() || !streams_.clock().all_fenced()) return now.finished();
+  }
+  if (is_any_stream_busy(nullptr)) return false;
+  const auto deadline = std::chrono::steady_clock::now() + kEventLatency;
+  for (bool last = false; !last; std::this_thread::yield()) {
+    last = std::chrono::steady_clock::now() >= deadline;
+    const BlockGuard guard(lock_);
+    streams_.clock().poll();
+    if (now.finished()) return true;
+  }
+  return false;
+}
+
+void PendingWork::count_blocking_call(const Stream* caller) {
+  if (is_any_stream_busy(caller)) tallies_.add(Tallies::kHostWaits);
+  tallies_.add(Tallies::kDriverCalls);
+}
+
+void PendingWork::wait_for(const Progress::Awaited& fence) {
+  tallies_.add(Tallies::kHostWaits);
+  fence.progress->gpu().driver.synchronize_event(fence.event);
+  const BlockGuard guard(lock_);
+  fence.progress->set_finished(fence.tick);
+}
+
+void PendingWork::wait_for(const std::vector<Progress*>& all, const Stream* caller) {
+  if (all.empty()) return;
+  tallies_.add(Tallies::kHostWaits);
+  tallies_.add(Tallies::kDeviceSyncs);
+  for (Progress* progress : all) catch_up_with(*progress, caller);
+}
+
+void PendingWork::catch_up_with(Progress& progress, const Stream* caller) {
+  Tick latest = 0;
+  std::optional<Progress::Awaited> fence;
+  {
+    const BlockGuard guard(lock_);
+    if (progress.all_finished()) return;
+    latest = progress.latest();
+    fence = progress.newest_fence();
+  }
+  const Gpu& gpu = progress.gpu();
+  // Another device's capturing streams are not among ours.
+  const bool unsure = &gpu == &gpu_ ? gpu.captures.may_hide() : gpu.captures.is_any_announced();
+  const bool whole = !(fence && fence->tick == latest) && !unsure && !any_capturing(gpu, caller);
+  if (!whole && !fence) return;
+  whole ? gpu.driver.synchronize() : gpu.driver.synchronize_event(fence->event);
+  const BlockGuard guard(lock_);
+  progress.set_finished(whole ? latest : fence->tick);
+}
+
+bool PendingWork::drain() {
+  Mark now;
+  std::vector<Progress*> unfinished;
+  {
+    const BlockGuard guard(lock_);
+    now = streams_.nobody().mark();
+    streams_.refresh(nullptr, true);
+    if (now.finished()) return true;
+    unfinished = {&streams_.clock()};
+  }
+  wait_for(unfinished, nullptr);
+  const BlockGuard guard(lock_);
+  return now.finished();
+}
+
+}  // namespace tessalloc

@@ -1,0 +1,75 @@
+// Writes a trace straight into a mapped file, so that whatever was written survives the process.
+// docs/replay.md has the format.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <future>
+#include <memory>
+#include <string>
+
+#include "trace/trace_file.h"
+
+namespace tessalloc {
+
+namespace os {
+class GuardedMapping;
+}
+
+// For one thread at a time. Trouble with the file ends the trace with a warning, never the job.
+class TraceWriter {
+ public:
+  enum Kind : uint8_t {
+    kAllocate = 1,
+    kFree,
+    kRecordStream,
+    kStep,
+    kEval,
+    kEpoch,
+    kTrain,
+    kReserved,
+    kSpilled,
+    kCapacity,
+    kRefusal,
+  };
+
+  static constexpr size_t kLargestNumber = (size_t{1} << 44) - 1;
+
+  // See tessalloc_record.
+  TraceWriter(const std::string& path, uint64_t run, size_t device_bytes);
+  ~TraceWriter();
+  TraceWriter(const TraceWriter&) = delete;
+  TraceWriter& operator=(const TraceWriter&) = delete;
+
+  void write(Kind kind, uint64_t number = 0, uint64_t tag = 0) {
+    const uint64_t word = number << 20 | (tag & 0xffff) << 4 | kind;
+    // If the last word is gone, the file now holds what someone else has put there.
+    if (kind == kStep || next_ == end_ || next_[-1] != last_word_) return check_and_write(word);
+    *next_++ = last_word_ = word;
+  }
+
+  // Returns the block's number, which is its place among the allocations.
+  uint64_t write_allocation(size_t bytes, size_t stream) {
+    write(kAllocate, bytes, stream);
+    return allocations_++;
+  }
+
+ private:
+  // Checks that the file is intact and that the mapping is safe; see Note [Truncated under a
+  // mapping]. While it is not, every word comes here and is written by a system call.
+  void check_and_write(uint64_t word);
+  size_t offset_of_next() const;
+  void prepare_next(std::unique_ptr<os::GuardedMapping> finished);
+
+  uint64_t* next_ = nullptr;
+  uint64_t* end_ = nullptr;  // where the next check is due
+  uint64_t last_word_ = 0;
+  uint64_t allocations_ = 0;
+  bool has_ended_ = false;
+  size_t chunk_offset_ = 0;
+  TraceFile trace_;
+  std::unique_ptr<os::GuardedMapping> chunk_;
+  std::future<std::unique_ptr<os::GuardedMapping>> coming_;
+};
+
+}  // namespace tessalloc

@@ -1,0 +1,1 @@
+"""Measures Tessalloc beside its peers. docs/benchmarks.md describes the suites."""

@@ -1,0 +1,1 @@
+"""Each module measures one thing under every peer, and prints its tables."""

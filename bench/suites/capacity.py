@@ -1,0 +1,58 @@
+"""The least memory that each allocator needs, and what it takes where there is plenty."""
+
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+
+from bench.harness import machine, trace_set
+from bench.harness.figures import Figures, capacity_cell, print_table, progress, safe_ratio
+from simgpu.peers import RMM, TESSALLOC
+
+RATIOS = (
+    *(3, 2, 1.75, 1.5, 1.4, 1.3, 1.2, 1.16, 1.12),
+    *(1.08, 1.06, 1.04, 1.03, 1.02, 1.015, 1.01, 1.005),
+)
+
+
+def _measure(replay: Callable[..., Figures], trace: Path, live: int) -> Figures:
+    roomy = replay(trace, machine.ROOMY_MIB << 20)
+    return {
+        "safe": safe_ratio(RATIOS, lambda ratio: replay(trace, ratio * live)["fits"]),
+        "reserved": roomy["reserved"] / live,
+    }
+
+
+def measure(_options: Namespace) -> Figures:
+    traces = trace_set.recorded() | trace_set.hostile()
+    results: Figures = {name: {} for name in traces}
+    with machine.saved(traces) as paths:
+        for peer in machine.native_peers():
+            progress(f"capacity: {peer}")
+            with machine.replayer(peer) as replay:
+                for name, trace in traces.items():
+                    results[name][peer] = _measure(replay, paths[name], trace.peak_live_bytes)
+    return results
+
+
+def show(results: Figures) -> None:
+    def cell(peer: str, figures: Figures) -> str:
+        return capacity_cell(RATIOS, figures, with_reserved=peer != RMM)
+
+    rows = ([name, *map(cell, by_peer, by_peer.values())] for name, by_peer in results.items())
+    print_table(["safe capacity (reserved, roomy)", *next(iter(results.values()))], rows)
+
+
+def plot(results: Figures, title: str, path: Path) -> None:
+    from matplotlib import pyplot, ticker
+
+    figure, axes = pyplot.subplots(figsize=(9, 4.6), layout="constrained")
+    for peer, marker in zip(next(iter(results.values())), "sD^vo", strict=False):
+        extra = [100 * ((each[peer]["safe"] or 2 * RATIOS[0]) - 1) for each in results.values()]
+        style = {"marker": "o", "color": "black", "s": 22} if peer == TESSALLOC else {"s": 70}
+        axes.scatter(extra, list(results), label=peer, **{"marker": marker, "alpha": 0.8} | style)
+    axes.set(xscale="log", title=title, xlabel="memory needed beyond the peak of live bytes")
+    axes.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}%"))
+    axes.invert_yaxis()
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside lower center", ncols=5, frameon=False)
+    figure.savefig(path, dpi=100)

@@ -1,0 +1,1 @@
+"""Hooks Paddle's optimizers, loaders and sharing of tensors."""

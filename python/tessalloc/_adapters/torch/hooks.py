@@ -1,0 +1,77 @@
+"""Hooks PyTorch's optimizers and data loaders, so that scripts need no edit."""
+
+import functools
+from typing import Any
+
+import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
+from torch.utils import data
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+from tessalloc._training.loaders import Loaders
+from tessalloc._training.passes import Passes
+
+_passes = Passes()
+_is_compiling = (  # which moved to torch.compiler in 2.3
+    getattr(getattr(torch, "compiler", None), "is_compiling", None) or torch._utils.is_compiling
+)
+_loaders = Loaders(_passes, torch.is_grad_enabled, "_index_queues", endless=True)
+
+
+class _Steps:
+    def __init__(self) -> None:
+        self._began: set[int] = set()
+
+    def before(self, optimizer: object, *_: object) -> None:
+        if not _is_compiling():
+            self._began.add(id(optimizer))
+
+    def after(self, optimizer: object, *_: object) -> None:
+        # A subclass that calls its base's step runs the hooks twice.
+        if _is_compiling() or id(optimizer) not in self._began:
+            return
+        self._began.remove(id(optimizer))
+        _passes.note_optimizer_step(optimizer)
+
+
+def _length(loader: Any) -> int:
+    """Asked only where that is known to be harmless: a user's sampler may shuffle to find it."""
+    if isinstance(loader.dataset, data.IterableDataset):
+        return 0
+    # A loader with a length and an `__iter__` of its own, like YOLO's, may never restart.
+    kind = type(loader)
+    is_endless = all(
+        getattr(kind, name, None) is not vars(data.DataLoader)[name]
+        for name in ("__iter__", "__len__")
+    )
+    sampler = loader._index_sampler
+    samplers = (sampler, getattr(sampler, "sampler", sampler))
+    if not (is_endless or all(type(each).__module__.startswith("torch.") for each in samplers)):
+        return 0
+    try:
+        return len(loader)
+    except (TypeError, AttributeError, NotImplementedError):
+        return 0
+
+
+def _after(name: str) -> None:
+    original = getattr(_BaseDataLoaderIter, name)
+
+    @functools.wraps(original)
+    def begin_pass(iterator: Any, loader: Any, *arguments: Any, **options: Any) -> None:
+        original(iterator, loader, *arguments, **options)
+        _loaders.begin_pass(iterator, loader, _length(loader))
+
+    setattr(_BaseDataLoaderIter, name, begin_pass)
+
+
+def begin() -> None:
+    steps = _Steps()
+    register_optimizer_step_pre_hook(steps.before)
+    register_optimizer_step_post_hook(steps.after)
+    _after("__init__")
+    _after("_reset")  # persistent workers keep their iterator
+    _loaders.watch_batches(_BaseDataLoaderIter)

@@ -1,0 +1,1 @@
+"""libtessalloc, through ctypes."""

@@ -1,0 +1,109 @@
+"""The C API of libtessalloc, through ctypes."""
+
+import ctypes
+import functools
+import os
+
+from tessalloc._native.structs import INVALID_ARGUMENT, OK, HostLimit, Lifetime, Stats, Switches
+from tessalloc._support.errors import TessallocError
+from tessalloc._support.package import packaged
+
+MOST_DEVICES = 128
+RECORD_VARIABLE = "TESSALLOC_RECORD"  # the run's number and the trace's path, with a colon between
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    core = ctypes.CDLL(str(packaged("lib/libtessalloc.so")))
+    pointer, size, text = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p
+    core.tessalloc_last_error.restype = core.tessalloc_version.restype = text
+    core.tessalloc_create.argtypes = [text, pointer]
+    core.tessalloc_destroy.argtypes = [pointer]
+    core.tessalloc_get_stats.argtypes = [pointer, ctypes.c_int, pointer, size]
+    core.tessalloc_get_lifetime.argtypes = [pointer, ctypes.c_int, pointer, size]
+    core.tessalloc_get_driver_info.argtypes = [pointer, size]
+    core.tessalloc_is_ticket.argtypes = [text, size]
+    core.tessalloc_check_pickle.argtypes = [text, size]
+    core.tessalloc_parse_size.argtypes = [text, pointer]
+    core.tessalloc_replay_watched.argtypes = [pointer, size, text, size, size, *[pointer] * 3, size]
+    core.tessalloc_verdict_name.argtypes = [ctypes.c_int64]
+    core.tessalloc_verdict_name.restype = text
+    core.tessalloc_end_step.argtypes = [pointer, ctypes.c_double, pointer]
+    core.tessalloc_end_epoch.argtypes = [pointer]
+    core.tessalloc_set_phase.argtypes = [pointer, text]
+    core.tessalloc_record.argtypes = [pointer, text, ctypes.c_uint64]
+    core.tessalloc_read_switches.argtypes = [text, pointer, size]
+    core.tessalloc_get_host_memory.argtypes = [pointer, size]
+    return core
+
+
+def last_error() -> str:
+    message: bytes = library().tessalloc_last_error()
+    return message.decode(errors="replace")
+
+
+def verdict_name(verdict: int) -> str | None:
+    name: bytes | None = library().tessalloc_verdict_name(verdict)
+    return name.decode() if name else None
+
+
+def check(status: int) -> None:
+    if status != OK:
+        raise (ValueError if status == INVALID_ARGUMENT else TessallocError)(last_error())
+
+
+def create(settings: str) -> ctypes.c_void_p:
+    """A new allocator, which has not touched the driver."""
+    allocator = ctypes.c_void_p()
+    check(library().tessalloc_create(settings.encode(), ctypes.byref(allocator)))
+    return allocator
+
+
+def stats(core: ctypes.c_void_p | int, device: int) -> dict[str, int]:
+    out = Stats()
+    check(library().tessalloc_get_stats(core, device, ctypes.byref(out), ctypes.sizeof(out)))
+    return out.figures()
+
+
+def lifetime(core: ctypes.c_void_p, device: int) -> Lifetime:
+    out = Lifetime()
+    check(library().tessalloc_get_lifetime(core, device, ctypes.byref(out), ctypes.sizeof(out)))
+    return out
+
+
+def record_if_asked(core: ctypes.c_void_p) -> None:
+    """Starts the trace that `tessalloc run --record` has asked for, if it has."""
+    run, _, path = os.environ.get(RECORD_VARIABLE, "").partition(":")
+    if path:
+        check(library().tessalloc_record(core, os.fsencode(path), int(run)))
+
+
+def settings_text(settings: dict[str, object]) -> str:
+    """Checks `settings`, and TESSALLOC_CONF with them, and writes them as the core reads them."""
+    for key, value in settings.items():
+        if any(separator in f"{key}{value}" for separator in ",;\n\0"):
+            raise ValueError(f"settings: {key}={value!r} must be one value, with no separator")
+    text = ",".join(f"{key}:{value}" for key, value in sorted(settings.items()))
+    library().tessalloc_destroy(create(text))
+    return text
+
+
+def switches(settings: str = "") -> Switches:
+    out = Switches()
+    check(
+        library().tessalloc_read_switches(settings.encode(), ctypes.byref(out), ctypes.sizeof(out))
+    )
+    return out
+
+
+def host_limits() -> list[HostLimit]:
+    """The machine's memory, and then the tightest control group's if there is one."""
+    out = (HostLimit * 2)()
+    check(library().tessalloc_get_host_memory(out, ctypes.sizeof(out)))
+    return [each for each in out if each.limit]
+
+
+def parse_size(text: str) -> int:
+    size = ctypes.c_size_t()
+    check(library().tessalloc_parse_size(text.encode(errors="replace"), ctypes.byref(size)))
+    return size.value

@@ -1,0 +1,99 @@
+"""The C API's structs and numbers. tests/python/test_native.py checks them against the headers."""
+
+import ctypes
+
+OK, OUT_OF_MEMORY, INVALID_ARGUMENT = 0, 1, 2
+SUMMARY_OFF, SUMMARY_ON, SUMMARY_AUTO = 0, 1, 2
+ReplayProgress = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_size_t] * 3)
+ReplayWarning = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
+
+
+class _Gauge(ctypes.Structure):
+    c_name = "tessalloc_gauge"
+    _fields_ = [(name, ctypes.c_int64) for name in ("current", "peak", "added", "removed")]
+
+
+_GAUGES = (
+    "allocated_blocks",
+    "allocated_bytes",
+    "active_blocks",
+    "active_bytes",
+    "requested_bytes",
+    "reserved_handles",
+    "reserved_bytes",
+)
+_COUNTERS = (
+    "driver_calls",
+    "remapped_bytes",
+    "unmapped_bytes",
+    "stream_waits",
+    "host_waits",
+    "device_syncs",
+    "cache_flushes",
+    "ooms",
+)
+_TRAINING_COUNTERS = ("spills", "returned_bytes", "released_bytes", "steps", "epochs")
+
+
+class Stats(ctypes.Structure):
+    c_name = "tessalloc_stats"
+    _fields_ = [
+        *((name, _Gauge * 3) for name in _GAUGES),
+        *((name, ctypes.c_int64) for name in _COUNTERS),
+        ("spilled_bytes", _Gauge),
+        *((name, ctypes.c_int64) for name in (*_TRAINING_COUNTERS, "verdict")),
+    ]
+
+    def figures(self) -> dict[str, int]:
+        live, reserved = self.requested_bytes[0], self.reserved_bytes[0]
+        return {
+            "live_bytes": live.current,
+            "peak_live_bytes": live.peak,
+            "reserved_bytes": reserved.current,
+            "peak_reserved_bytes": reserved.peak,
+            "spilled_bytes": self.spilled_bytes.current,
+            "spilled_peak_bytes": self.spilled_bytes.peak,
+            **{name: getattr(self, name) for name in (*_COUNTERS, *_TRAINING_COUNTERS)},
+        }
+
+
+class Switches(ctypes.Structure):
+    c_name = "tessalloc_switches"
+    _fields_ = [
+        *((name, ctypes.c_int) for name in ("device", "jemalloc", "pinned", "watchdog")),
+        ("stall_seconds", ctypes.c_double),
+        ("host_limit", ctypes.c_uint64),
+        ("summary", ctypes.c_int),
+        ("plain_segments", ctypes.c_int),
+    ]
+
+
+class HostLimit(ctypes.Structure):
+    c_name = "tessalloc_host_limit"
+    _fields_ = [(name, ctypes.c_uint64) for name in ("limit", "used", "cache")]
+
+
+class Lifetime(ctypes.Structure):
+    c_name = "tessalloc_lifetime"
+    _fields_ = [
+        (name, ctypes.c_int64)
+        for name in (
+            *("capacity_bytes", "peak_live_bytes", "peak_reserved_bytes", "peak_spilled_bytes"),
+            *("remapped_bytes", "released_bytes", "ooms", "steps", "epochs"),
+        )
+    ]
+
+
+class DriverInfo(ctypes.Structure):
+    c_name = "tessalloc_driver_info"
+    _fields_ = [(name, ctypes.c_int) for name in ("version", "devices", "can_capture")]
+
+
+class ReplayWatcher(ctypes.Structure):
+    c_name = "tessalloc_replay_watcher"
+    _fields_ = (
+        ("progress", ReplayProgress),
+        ("warning", ReplayWarning),
+        ("context", ctypes.c_void_p),
+        ("interval", ctypes.c_size_t),
+    )

@@ -1,0 +1,73 @@
+"""Files in memory that have no path, cannot be changed, and go with their last user."""
+
+import contextlib
+import ctypes
+import fcntl
+import mmap
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from tessalloc._os import libraries
+
+# These are Linux's own numbers. conda builds its Pythons against a C library too old to have their
+# names, or os.memfd_create.
+_CLOSE_ON_EXEC, _ALLOW_SEALING = 1, 2
+_ADD_SEALS, _NO_CHANGE_AT_ALL = 1033, 15
+_GONE_OR_HIDDEN = (FileNotFoundError, PermissionError, ProcessLookupError)
+
+
+def create(name: str, fill: Callable[[int], None]) -> int:
+    """Returns the descriptor of a file that only this user can read, once `fill` has written it."""
+    libc = libraries.global_scope()
+    descriptor: int = libc.memfd_create(name.encode(), _CLOSE_ON_EXEC | _ALLOW_SEALING)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), f"SharedList: {os.strerror(ctypes.get_errno())}")
+    try:
+        os.fchmod(descriptor, 0o400)
+        fill(descriptor)
+        fcntl.fcntl(descriptor, _ADD_SEALS, _NO_CHANGE_AT_ALL)
+    except BaseException:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def append(descriptor: int, data: memoryview) -> int:
+    """Returns how much it wrote. Through a mapping, a refusal would be a SIGBUS."""
+    return os.write(descriptor, data)
+
+
+def view(descriptor: int) -> memoryview:
+    """Maps the file, and keeps the descriptor from programs that this process starts."""
+    os.set_inheritable(descriptor, False)
+    return memoryview(mmap.mmap(descriptor, 0, prot=mmap.PROT_READ))
+
+
+def close(descriptor: int) -> None:
+    os.close(descriptor)
+
+
+def name_of(descriptor: int) -> str:
+    return str(Path(f"/proc/self/fd/{descriptor}").readlink())
+
+
+def find(name: str, pid: int, number: int) -> int | None:
+    """Opens the file that this process has under that number, or that any other of ours has."""
+    for link in _links(pid, number):
+        with contextlib.suppress(*_GONE_OR_HIDDEN):
+            if str(link.readlink()) != name:
+                continue
+            descriptor = os.open(link, os.O_RDONLY | os.O_NONBLOCK)
+            # The number may have been reused meanwhile, and anyone can choose a name.
+            if name_of(descriptor) == name and os.fstat(descriptor).st_uid == os.geteuid():
+                return descriptor
+            os.close(descriptor)
+    return None
+
+
+def _links(pid: int, number: int) -> Iterator[Path]:
+    yield Path(f"/proc/{pid}/fd/{number}")
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(*_GONE_OR_HIDDEN):
+            yield from (process / "fd").iterdir()

@@ -1,0 +1,1 @@
+"""Follows a job's steps, epochs and phases, in any framework."""

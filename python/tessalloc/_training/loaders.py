@@ -1,0 +1,54 @@
+"""Follows a framework's data loaders and their iterators, and tells `Passes` what they do."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from tessalloc._training import progress
+from tessalloc._training.passes import Pass, Passes, Source
+from tessalloc.host import workers
+
+
+class Loaders:
+    def __init__(
+        self, passes: Passes, has_gradients: Callable[[], bool], index_queues: str, endless: bool
+    ) -> None:
+        """`index_queues` names an iterator's queues to its workers. With `endless`, an iterator
+        that runs past its loader's length is taken to begin another pass."""
+        self._passes = passes
+        self._has_gradients = has_gradients
+        self._index_queues = index_queues
+        self._endless = endless
+        # Kept beside the objects, which are pickled and copied.
+        self._sources: dict[int, Source] = {}  # by id, since a loader need not be hashable
+        self._current: weakref.WeakKeyDictionary[Any, Pass] = weakref.WeakKeyDictionary()
+
+    def begin_pass(self, iterator: object, loader: object, length: int) -> None:
+        if id(loader) not in self._sources:
+            self._sources[id(loader)] = Source()
+            weakref.finalize(loader, self._sources.pop, id(loader))
+        self._current[iterator] = self._passes.begin(self._sources[id(loader)], length)
+
+    def watch_batches(self, iterator_class: Any) -> None:
+        fetch = iterator_class.__next__
+
+        @functools.wraps(fetch)
+        def fetch_and_note(iterator: Any) -> Any:
+            try:
+                batch = fetch(iterator)
+            except StopIteration:
+                workers.purge_idle(iterator, self._index_queues)
+                raise
+            self._note_batch(iterator)
+            return batch
+
+        iterator_class.__next__ = fetch_and_note
+
+    def _note_batch(self, iterator: object) -> None:
+        progress.detected_batch()
+        if current := self._current.get(iterator):
+            if self._endless and current.length and current.batches == current.length:
+                current = self._passes.begin(current.source, current.length)
+                self._current[iterator] = current
+            self._passes.note_batch(current, self._has_gradients())

@@ -1,0 +1,125 @@
+"""Tells the allocator of steps, phases and epochs. Without Tessalloc installed these do nothing."""
+
+import contextlib
+import ctypes
+import time
+from collections.abc import Iterator
+
+from tessalloc._native import core
+from tessalloc._training import spill
+from tessalloc.host import malloc
+
+
+class _Progress:
+    """What the script says itself takes the place of what is detected."""
+
+    def __init__(self) -> None:
+        self.cores: dict[str, ctypes.c_void_p] = {}  # a Paddle job may import torch too
+        self.script_ends_steps = False
+        self.script_ends_epochs = False
+        self.script_phases: list[str] = []
+        self.detected_phase = "train"
+        self.last_progress = 0.0
+        self.spilling: list[ctypes.c_void_p] = []  # as of the last step's end
+
+    def end_step(self, epoch_fraction: float) -> None:
+        self.last_progress = time.monotonic()
+        self.spilling = []
+        for allocator in self.cores.values():
+            spilled = ctypes.c_size_t()
+            status = core.library().tessalloc_end_step(
+                allocator, epoch_fraction, ctypes.byref(spilled)
+            )
+            core.check(status)
+            if spilled.value:
+                self.spilling.append(allocator)
+        self.bring_back_spilled()
+
+    def bring_back_spilled(self) -> None:
+        """It needs an idle GPU, which is likelier before a batch or an epoch than after a step."""
+        for allocator in self.spilling:
+            spill.bring_back(allocator)
+
+    def end_epoch(self) -> None:
+        malloc.purge()
+        for allocator in self.cores.values():
+            core.check(core.library().tessalloc_end_epoch(allocator))
+        self.bring_back_spilled()
+
+    def announce_phase(self) -> None:
+        for allocator in self.cores.values():
+            name = self.script_phases[-1] if self.script_phases else self.detected_phase
+            core.check(core.library().tessalloc_set_phase(allocator, name.encode()))
+
+
+_progress = _Progress()
+
+
+def step_end() -> None:
+    """Ends a step, in a loop that has no torch optimizer. Steps are then no longer detected."""
+    _progress.script_ends_steps = True
+    _progress.end_step(0)
+
+
+def epoch_end() -> None:
+    """Ends an epoch, its evaluation included. Epochs are then no longer detected."""
+    _progress.script_ends_epochs = True
+    _progress.end_epoch()
+
+
+def return_spilled() -> None:
+    """Waits for the GPU, and moves spilled tensors back to it as far as it has room.
+
+    Call it only where no other thread uses the GPU: a write during the move would be lost.
+    """
+    for allocator in _progress.cores.values():
+        core.check(core.library().tessalloc_return_spilled(allocator, 1))
+
+
+@contextlib.contextmanager
+def phase(name: str) -> Iterator[None]:
+    """Names a part of the job, such as "eval", for explanations and reports."""
+    name = name.strip().lower()
+    if not (name.isprintable() and 0 < len(name.encode()) <= 64):
+        raise ValueError(f"a phase's name is 1 to 64 bytes on one line, not {name[:80]!r}")
+    _progress.script_phases.append(name)
+    try:
+        _progress.announce_phase()
+        yield
+    finally:
+        _progress.script_phases.pop()
+        _progress.announce_phase()
+
+
+def report_to(core: ctypes.c_void_p, framework: str = "torch") -> None:
+    _progress.cores[framework] = core
+    _progress.announce_phase()
+
+
+def allocators() -> list[ctypes.c_void_p]:
+    return list(_progress.cores.values())
+
+
+def pulse() -> dict[str, float]:
+    return {"last_progress": _progress.last_progress}
+
+
+def detected_batch() -> None:
+    _progress.last_progress = time.monotonic()
+    _progress.bring_back_spilled()
+
+
+def detected_step(epoch_fraction: float) -> None:
+    if not _progress.script_ends_steps:
+        _progress.end_step(0 if _progress.script_ends_epochs else epoch_fraction)
+
+
+def detected_epoch() -> None:
+    if not _progress.script_ends_epochs:
+        _progress.end_epoch()
+
+
+def detected_phase(name: str) -> None:
+    if name != _progress.detected_phase:
+        _progress.detected_phase = name
+        _progress.announce_phase()

@@ -1,0 +1,1 @@
+"""Reads traces and snapshots, replays them, and draws reports."""

@@ -1,0 +1,246 @@
+"""`tessalloc report`: a recorded job's memory on one page that needs no network."""
+
+import math
+from collections.abc import Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from plotly import graph_objects as go
+
+from tessalloc._native import core
+from tessalloc._support import outputs
+from tessalloc._support.sizes import format_size
+from tessalloc.host import curves
+from tessalloc.traces import replay
+from tessalloc.traces.events import LARGEST_BLOCK, Recording
+from tessalloc.traces.live_bytes import MOST_POINTS, LiveBytes, measure_live_bytes
+
+GIB = 1 << 30
+CARDS_GIB = (4, 6, 8, 10, 11, 12, 16, 20, 24, 32, 40, 48, 80, 94, 140, 180, 288)
+OUTSIDE_BYTES = 768 << 20  # allowed for the CUDA context and libraries
+_MOST_EPOCH_LINES = 60
+_COLOURS = {"live": "#1f6fb4", "reserved": "#8c8c8c", "spilled": "#d9731a", "capacity": "#c0392b"}
+_COLOURS |= {"main": "#1f6fb4", "workers": "#2e8b57", "slack": "#d9731a", "limit": "#c0392b"}
+_COLOURS |= {"page cache": "#8c8c8c", "shm": "#8e5ea2"}
+_PLOT_OPTIONS = {"full_html": False, "config": {"displayModeBar": False}}
+# Every release's page begins so, which is how one is told from other files.
+_OPENING = """<!DOCTYPE html>
+<html lang=en><meta charset=utf-8><meta name=viewport content="width=device-width">
+<title>Tessalloc: """
+_STYLE = """
+body { font: 16px/1.45 system-ui, sans-serif; max-width: 1000px; margin: 1.5em auto; color: #222 }
+h1 { font-size: 1.5em; overflow-wrap: anywhere } h2 { font-size: 1.15em; margin: 1.2em 0 .2em }
+#verdict { background: #f4f4f4; padding: .1em 1em; border-left: 4px solid #1f6fb4 }
+td, th { padding: .1em 1.5em .1em 0; text-align: right }
+"""
+
+
+def _smallest_capacity(recording: Recording) -> int:
+    for ratio in (1.01, 1.02, 1.03, 1.05, 1.1, 1.25, 1.5, 2, 4):
+        pages = math.ceil(ratio * recording.peak_live_bytes / 2**21)
+        capacity = min(pages * 2**21, LARGEST_BLOCK)
+        if replay.replay(recording, capacity, settings="spill:0")["fits"]:
+            return capacity
+    return capacity + (4 << 20)  # only a tiny job gets here, for want of a page for each heap
+
+
+def _describe_card(recording: Recording, ended_early: bool) -> str:
+    needed = _smallest_capacity(recording)
+    card = next((size for size in CARDS_GIB if size * GIB >= needed + OUTSIDE_BYTES), None)
+    return (
+        f"The smallest card that would do: {f'{card} GiB' if card else 'none has this much'}. "
+        f"Tessalloc needs {format_size(needed)} for a live peak of "
+        f"{format_size(recording.peak_live_bytes)}, "
+        f"and {format_size(OUTSIDE_BYTES)} is allowed for the CUDA context and libraries."
+        + " The run ended at its refusal, so the rest of it may need more."
+        * ended_early
+    )
+
+
+def _describe_outcome(result: dict[str, Any], recorded_verdict: str | None) -> list[str]:
+    """The first paragraph is the headline."""
+    verdict = recorded_verdict or result["verdict"]
+    lines = [
+        f"Verdict: {verdict}" if verdict else f"It fits in {format_size(result['capacity_bytes'])}."
+    ]
+    if result["failure"] and result["verdict"] == verdict:
+        lines += result["failure"]["message"].splitlines()[1:]
+    elif verdict:  # such as other processes, which a replay does not have
+        lines.append("That is what the run itself found. Its error message has the evidence.")
+    return lines + [f"Warning: {warning}" for warning in result["warnings"]]
+
+
+def _recorded_levels(recording: Recording, interval: int) -> list[tuple[int, int, int]]:
+    """The most reserved and spilled in each interval."""
+    assert recording.observed
+    words = iter(recording.observed.levels)
+    changes = zip(words, words, words, strict=True)
+    change, reserved, spilled, samples = next(changes, None), 0, 0, []
+    for end in range(interval, len(recording) + interval, interval):
+        most = (reserved, spilled)
+        while change and change[0] < end:
+            _, reserved, spilled = change
+            most = (max(most[0], reserved), max(most[1], spilled))
+            change = next(changes, None)
+        samples.append((end, *most))
+    return samples
+
+
+def _figure(x_title: str, height: int) -> Any:
+    margin = {"l": 60, "r": 10, "t": 30, "b": 45}
+    figure = go.Figure(layout={"template": "simple_white", "height": height, "margin": margin})
+    figure.update_layout(xaxis_title=x_title, yaxis_title="GiB", yaxis_rangemode="tozero")
+    return figure.update_layout(legend={"orientation": "h", "y": 1.2, "x": 1, "xanchor": "right"})
+
+
+def _add_line(
+    figure: Any, name: str, xs: Sequence[float], sizes: Sequence[float], **line: object
+) -> None:
+    ys = [round(size / GIB, 4) for size in sizes]
+    figure.add_scatter(x=xs, y=ys, name=name, mode="lines", line={"color": _COLOURS[name], **line})
+
+
+def _mark_epochs(figure: Any, ends: list[float]) -> None:
+    every = 1 + len(ends) // _MOST_EPOCH_LINES
+    for number, at in list(enumerate(ends, 1))[every - 1 :: every]:
+        label = f"epoch {number} ends" if len(ends) <= 8 else str(number)
+        figure.add_shape(
+            x0=at, x1=at, y0=0, y1=1, yref="paper", type="line", line={"dash": "dot", "width": 1}
+        )
+        figure.add_annotation(
+            x=at, y=1, yref="paper", text=label, showarrow=False, yanchor="bottom"
+        )
+
+
+def _memory_figure(
+    found: LiveBytes, levels: list[tuple[int, int, int]], capacity: int | None
+) -> Any:
+    figure = _figure("allocations, frees and marks so far", 340)
+    xs = [found.interval * (index + 1) for index in range(len(found.live))]
+    _add_line(figure, "live", xs, found.live, width=1)
+    for name, column in (("reserved", 1), ("spilled", 2)):
+        _add_line(figure, name, [level[0] for level in levels], [level[column] for level in levels])
+    if capacity:
+        _add_line(figure, "capacity", [0, xs[-1]], [capacity] * 2, dash="dash", width=1)
+    _mark_epochs(figure, [event for event, _ in found.epoch_ends])
+    return figure
+
+
+def _steps_figure(found: LiveBytes) -> Any:
+    peaks, group = found.step_peaks, 1 + len(found.step_peaks) // MOST_POINTS
+    figure = _figure("step" if group == 1 else f"step (the highest of each {group})", 230)
+    starts = range(0, len(peaks), group)
+    heights = [round(max(peaks[start : start + group]) / GIB, 4) for start in starts]
+    marker = {"color": _COLOURS["live"], "line_width": 0}
+    figure.add_bar(x=[start + 1 for start in starts], y=heights, marker=marker)
+    _mark_epochs(figure, [steps + 0.5 for _, steps in found.epoch_ends])
+    return figure
+
+
+def _worst_moment(recording: Recording, found: LiveBytes) -> str:
+    groups: dict[int, tuple[int, int]] = {}
+    for size, count in found.worst_sizes.items():
+        blocks, total = groups.get(size.bit_length(), (0, 0))
+        groups[size.bit_length()] = (blocks + count, total + size * count)
+    rows = "".join(
+        f"<tr><td>{blocks:,}<td>{format_size(total / blocks)}<td>{format_size(total)}"
+        f"<td>{total / recording.peak_live_bytes:.1%}"
+        for blocks, total in sorted(groups.values(), key=lambda group: -group[1])
+    )
+    epoch, step = (
+        recording.marks_before(found.worst_event, mark) + 1 for mark in ("epoch", "step")
+    )
+    return (
+        f"<p>{format_size(recording.peak_live_bytes)} in epoch {epoch}, step {step}, "
+        "by powers of two.</p>"
+        f"<table id=worst><tr><th>blocks<th>mean size<th>in all<th>share{rows}</table>"
+    )
+
+
+def _host_section(host: curves.Curves, is_first_plot: bool) -> str:
+    samples = host.samples[:: 1 + len(host.samples) // MOST_POINTS]
+    figure, xs = _figure("seconds", 300), [sample["seconds"] for sample in samples]
+    highest = max((each["main"] + each["workers"] for each in samples), default=0)
+    for key in curves.SIZES:
+        _add_line(figure, key.replace("_", " "), xs, [sample[key] for sample in samples])
+        if figure.data[-1].y and max(figure.data[-1].y) * GIB > 4 * highest:
+            figure.data[-1].visible = "legendonly"  # it would flatten the job's own curves
+    warnings = "".join(f"<p>Watchdog: {escape(text)}</p>" for text in host.warnings)
+    return (
+        "<h2>The host's memory</h2><small>Main is every process but the workers, and slack is the "
+        "part of both that malloc holds unused. Click a name to show or hide it.</small>"
+        + str(figure.to_html(include_plotlyjs=is_first_plot, div_id="host", **_PLOT_OPTIONS))
+        + warnings
+    )
+
+
+def _device_sections(recording: Recording, capacity_text: str | None) -> str:
+    observed = None if capacity_text else recording.observed
+    capacity = replay.parse_capacity(capacity_text, recording.peak_live_bytes)
+    capacity = max(1, observed.capacity_bytes) if observed else capacity
+    # The spill budget is not recorded. A refused run had used its own up; any other had enough.
+    spilled = max(observed.levels[2::3], default=0) if observed else 0
+    settings = f"spill:{spilled * (1 if observed.verdict else 2)}" if observed else ""
+    levels: list[tuple[int, int, int]] = []
+    result = replay.replay(recording, capacity, 0, settings, lambda *level: levels.append(level))
+    found = measure_live_bytes(recording)
+    if spilled:
+        result["warnings"] = [text for text in result["warnings"] if "spill to host" not in text]
+        result["warnings"].append(f"up to {format_size(spilled)} was spilled to host memory.")
+    if observed:
+        levels = _recorded_levels(recording, found.interval)
+
+    recorded_verdict = core.verdict_name(observed.verdict) if observed else None
+    headline, *details = _describe_outcome(result, recorded_verdict)
+    details.append(
+        _describe_card(recording, bool(recording.observed and recording.observed.verdict))
+    )
+    paragraphs = "".join(f"<p>{escape(line)}</p>" for line in details)
+    source = "as recorded" if observed else "from a replay on a model of the driver"
+    memory = _memory_figure(found, levels, capacity if observed or capacity_text else None)
+    steps = "<p>This recording has no steps.</p>"
+    if found.step_peaks:
+        steps = _steps_figure(found).to_html(
+            include_plotlyjs=False, div_id="steps", **_PLOT_OPTIONS
+        )
+    return f"""<div id=verdict><h2>{escape(headline)}</h2>{paragraphs}</div>
+<h2>Memory over time</h2><small>Reserved and spilled bytes are {source}.</small>
+{memory.to_html(include_plotlyjs=True, div_id="memory", **_PLOT_OPTIONS)}
+<h2>The peak of each step</h2>{steps}
+<h2>What was live at the worst moment</h2>{_worst_moment(recording, found)}
+"""
+
+
+def _sections(trace: Path, capacity: str | None, device: int | None) -> str:
+    if only_host := curves.in_place_of(trace):
+        return _host_section(only_host, is_first_plot=True)
+    recording = replay.load(trace, device)
+    host = recording.observed and curves.beside(trace, recording.observed.run)
+    return _device_sections(recording, capacity) + (_host_section(host, False) if host else "")
+
+
+def _check_output(output: Path, trace: Path) -> None:
+    if output.exists() and trace.exists() and output.samefile(trace):
+        raise ValueError(f"{output}: the page would replace its own trace")
+    is_stream = output.is_fifo() or output.is_char_device()  # such as /dev/stdout
+    if not (is_stream or outputs.may_replace(output, _OPENING.encode())):
+        raise ValueError(
+            f"{output} exists and is no report that may be replaced; "
+            "choose another name with -o, or remove it"
+        )
+
+
+def write(
+    trace: Path, output: Path, capacity: str | None = None, device: int | None = None
+) -> None:
+    _check_output(output, trace)
+    page = f"""{_OPENING}{escape(trace.name)}</title><style>{_STYLE}</style>
+<h1>{escape(trace.name)}</h1>
+{_sections(trace, capacity, device)}</html>
+"""
+    _check_output(output, trace)  # again, since the page may have taken minutes
+    try:
+        output.write_text(page, encoding="utf-8", errors="replace")
+    except OSError as error:
+        raise ValueError(f"{output}: {error.strerror}") from None

@@ -1,0 +1,44 @@
+# For Paddle it is built by itself, since the project's other tests need torch.
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  cmake_minimum_required(VERSION 3.21)
+  project(simgpu LANGUAGES CXX)
+  set(CMAKE_CXX_STANDARD 17)
+  find_package(Threads REQUIRED)
+endif()
+
+add_library(simgpu SHARED
+  accesses.cpp captures.cpp communicator.cpp context_api.cpp control.cpp driver_api.cpp
+  graph_api.cpp libraries.cpp machine.cpp machine_work.cpp memory.cpp memory_sharing.cpp
+  module_api.cpp nccl_api.cpp operator_api.cpp queues.cpp reductions.cpp runtime_api.cpp
+  sharing_api.cpp)
+# Its helpers have the names of the driver's, so it cannot share a batch with those.
+set_source_files_properties(runtime_api.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+target_include_directories(simgpu SYSTEM PUBLIC ${TESSALLOC_CUDA_INCLUDE})
+target_include_directories(simgpu INTERFACE ..)
+target_link_libraries(simgpu PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+target_link_options(simgpu PRIVATE LINKER:-Bsymbolic)
+set_target_properties(simgpu PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+
+# PyTorch opens NVML by this name.
+add_custom_command(TARGET simgpu POST_BUILD
+  COMMAND ${CMAKE_COMMAND} -E create_symlink libcuda.so.1 libnvidia-ml.so.1)
+
+add_library(simgpu_paddle SHARED EXCLUDE_FROM_ALL
+  paddle_parts/math_libraries.cpp paddle_parts/old_runtime.cpp paddle_parts/static_runtime.cpp)
+set_target_properties(simgpu_paddle PROPERTIES UNITY_BUILD OFF)
+target_link_libraries(simgpu_paddle PRIVATE simgpu ${CMAKE_DL_LIBS})
+
+# Paddle opens these by name.
+foreach(name cublas cublasLt cudnn cusolver)
+  add_custom_command(TARGET simgpu_paddle POST_BUILD
+    COMMAND ${CMAKE_COMMAND} -E create_symlink libsimgpu_paddle.so lib${name}.so)
+endforeach()
+
+# Paddle 2.4 is linked against this name and version. The functions are the preloaded ones.
+file(CONFIGURE OUTPUT cudart.map CONTENT "libcudart.so.10.2 {};")
+file(CONFIGURE OUTPUT empty.cpp CONTENT "")
+add_library(simgpu_cudart SHARED EXCLUDE_FROM_ALL ${CMAKE_CURRENT_BINARY_DIR}/empty.cpp)
+target_link_options(simgpu_cudart PRIVATE
+  LINKER:--version-script=${CMAKE_CURRENT_BINARY_DIR}/cudart.map)
+set_target_properties(simgpu_cudart PROPERTIES OUTPUT_NAME cudart SOVERSION 10.2)
+add_dependencies(simgpu_paddle simgpu_cudart)
