@@ -65,7 +65,8 @@ int create(Communicator** out, const std::filesystem::path& folder, int ranks, i
   look_up("cuMemCreate", reinterpret_cast<void**>(&create_memory), CUDA_VERSION, 0, nullptr);
   CUmemAllocationProp properties{};
   properties.type = CU_MEM_ALLOCATION_TYPE_PINNED;
-  properties.location = {CU_MEM_LOCATION_TYPE_DEVICE, device};
+  properties.location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  properties.location.id = device;
   if (create_memory(&world->buffer, kBufferBytes, &properties, 0) != CUDA_SUCCESS)
     return kCudaError;
   *out = world.release();

@@ -49,7 +49,7 @@ std::unique_ptr<Peer> open_peer(const std::string& name, size_t limit) {
   tessalloc_allocator* core = nullptr;
   tessalloc::torch_ext::check(tessalloc_create(nullptr, &core));
   auto& ours = tessalloc::torch_ext::TorchAllocator::instance();
-  ours.set_core(core);
+  ours.set_core(core, true);
   return std::make_unique<TorchPeer>(ours, limit);
 }
 

@@ -102,7 +102,7 @@ def check_spill(session):
     variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "TESSALLOC_CONF": "spill:4GiB"}
     stock = session.report(DEFAULT, HERE / "spill.py", **variables)
     ours = session.report(TESSALLOC, HERE / "spill.py", int(0.8 * stock["live"]), **variables)
-    came_back = ours["returned_bytes"] > 0 and ours["still_spilled"] == 0
+    came_back = ours["returned_bytes"] > 0 and ours["spilled_bytes"] == 0
     evidence = (
         f"{ours['spilled_peak_bytes'] >> 20} MiB spilled, {ours['returned_bytes'] >> 20} moved back"
     )

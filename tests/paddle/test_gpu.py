@@ -155,10 +155,9 @@ def test_a_bad_setting_stops_the_import(script):
     assert "tessalloc: error:" in result.stderr and "spil" in result.stderr
 
 
-def test_spilled_tensors_come_back_once_the_loaders_thread_sleeps(script, tmp_path):
+def test_spilled_tensors_stay_beside_paddles_threads_until_the_script_moves_them(script, tmp_path):
     path = script("""
-        import time
-        import paddle
+        import paddle, tessalloc
         from kernels import block, fill, gpu, verify
         from test_progress import Rows
 
@@ -175,25 +174,20 @@ def test_spilled_tensors_come_back_once_the_loaders_thread_sleeps(script, tmp_pa
                 if step == 2:
                     peak = block(230)
                     survivor = fill(block(100), 1)
-                    assert gpu.simgpu_host_used() > 0
                     del peak
-                    gpu.simgpu_hold_work(1)
-                    verify(survivor, 1)
-                    optimizer.step()
+                optimizer.step()
+                if step == 2:
                     print(gpu.simgpu_host_used() > 0)
-                    gpu.simgpu_hold_work(0)
-                    deadline = time.monotonic() + 60  # for the loader's queue to fill
-                    while gpu.simgpu_host_used() and time.monotonic() < deadline:
-                        optimizer.step()
-                    print(gpu.simgpu_host_used() > 0)
-                    verify(survivor, 1)
-                    del survivor
+            tessalloc.return_spilled()
+            print(gpu.simgpu_host_used() > 0)
+            verify(survivor, 1)
+            del survivor
     """)
     trace = tmp_path / "job.trace"
     settings = environment(mib=256) | {"TESSALLOC_CONF": "spill:256MiB"}
     result = launch("--record", trace, path, env=settings)
     assert succeeded(result).split() == ["True", "False"] * 2
-    assert "stay spilled" in result.stderr
+    assert result.stderr.count("stay spilled") == 1
 
     replay = json.loads(
         succeeded(run(sys.executable, "-m", "tessalloc", "replay", "--json", trace))

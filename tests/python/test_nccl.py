@@ -30,6 +30,7 @@ VARIABLE = "NCCL_GRAPH_REGISTER"
 def test_only_an_old_nccl_on_mapped_memory_is_held_back(
     monkeypatch, capsys, version, variables, settings, expected, warns
 ):
+    monkeypatch.setenv("TESSALLOC_CONF", variables.get("TESSALLOC_CONF", ""))  # for the core
     monkeypatch.setattr(os, "environ", dict(variables))
     monkeypatch.setattr(nccl, "loaded_version", lambda: version)
     for _ in range(2):

@@ -110,7 +110,8 @@ def test_lightning_logs_the_figures_and_finds_a_batch_size(script, tmp_path):
         print(model.batch_size, int(trainer.callback_metrics["peak_reserved_mib"]))
     """,
     )
-    output = succeeded(cli("run", script(source), env=simgpu.environment(mib=600), cwd=tmp_path))
+    variables = simgpu.environment(mib=600, computing=1)  # since Lightning averages on the GPU
+    output = succeeded(cli("run", script(source), env=variables, cwd=tmp_path))
     batch_size, peak = map(int, output.splitlines()[-1].split())
     assert 32 <= batch_size <= 37 and 16 * batch_size <= peak <= 600
 

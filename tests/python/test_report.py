@@ -143,4 +143,4 @@ def test_long_work_shows_progress(script):
         meter.Meter("replaying", 8).show(6)
     """)
     said = run(sys.executable, path).stderr
-    assert "tessalloc: replaying:  75%" in said and "reading" not in said
+    assert "tessalloc: replaying: 75%\n" in said and "reading" not in said

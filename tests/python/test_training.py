@@ -133,6 +133,7 @@ def test_spill_beside_a_writer_a_sleeper_and_a_convolution(python_on_gpu):
     assert [result.stderr.count(text) for text in ("device is full", "stay spilled")] == [1, 1]
 
 
+NO_WORKER_THREADS = {"OMP_NUM_THREADS": "1"}  # which spin for a while after each use
 SURVIVOR = """
         import ctypes, simgpu, tessalloc, torch
         tessalloc.install(spill="1 GiB", page_size="2MiB")
@@ -154,7 +155,7 @@ def test_a_spilled_tensor_stays_while_a_native_thread_runs(python_on_gpu):
         print(simgpu.controls().simgpu_host_used())
         assert words.cpu()[:1000].tolist() == list(range(1000))
     """
-    result = python_on_gpu(source, mib=128, copy_mib=64)
+    result = python_on_gpu(source, NO_WORKER_THREADS, mib=128, copy_mib=64)
     assert succeeded(result).split() == ["4", "0"]
     assert result.stderr.count("because another thread might write to them") == 1
 
@@ -169,7 +170,7 @@ def test_only_the_script_may_wait_for_the_gpu_to_return_a_spilled_tensor(python_
         print(simgpu.controls().simgpu_host_used())
         assert torch.equal(words.cpu(), torch.arange(1 << 20, dtype=torch.int32))
     """
-    result = python_on_gpu(source, mib=128, copy_mib=64)
+    result = python_on_gpu(source, NO_WORKER_THREADS, mib=128, copy_mib=64)
     assert succeeded(result).split() == ["4", "0"]
     assert result.stderr.count("because the GPU was not known to be idle") == 1
 
@@ -194,7 +195,7 @@ def test_a_huge_batch_spills_and_its_outputs_come_back():
         succeeded(cli("run", path, limit, env=variables | {"TESSALLOC_CONF": "spill:4GiB"}))
     )
     assert live - limit <= found["spilled_peak_bytes"] <= live - limit + 0.03 * live
-    assert (found["still_spilled"], found["ooms"]) == (0, 0)
+    assert (found["spilled_bytes"], found["ooms"]) == (0, 0)
     assert found["returned_bytes"] > 0
 
 

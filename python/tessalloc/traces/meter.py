@@ -24,13 +24,14 @@ class Meter:
         elif self._total and time.monotonic() >= self._due:
             from tqdm import tqdm  # here, since its import takes longer than most replays
 
+            in_place = sys.stderr.isatty()  # a log gets whole lines
             self._bar = tqdm(
                 desc=f"tessalloc: {self._activity}",
                 total=self._total,
                 initial=done,
                 leave=False,
-                mininterval=0.2 if sys.stderr.isatty() else 5,
-                bar_format="{l_bar}{bar}| {remaining} left",
+                mininterval=0.2 if in_place else 5,
+                bar_format="{l_bar}{bar}|" if in_place else "{desc}: {percentage:.0f}%\n",
             )
 
     def close(self) -> None:
