@@ -46,7 +46,7 @@ int tessalloc_torch_install(tessalloc_allocator* core, int pinned, int maps) {
 const char* tessalloc_torch_settings() {
   thread_local std::string text;
   text = TorchAllocator::instance().settings_text();
-  return text.c_str();
+  return text.c_str();  // NOLINT(clang-analyzer-cplusplus.InnerPointer): it is thread-local
 }
 
 tessalloc_allocator* tessalloc_torch_core() { return tessalloc::torch_ext::core; }
