@@ -1,5 +1,5 @@
 """Compiles the shim for each torch version given, and looks for its symbols in that wheel.
-Installing each with its CUDA libraries would take 7 GiB, and unpacking torch's own over 1 GiB."""
+Installing each with its CUDA libraries would take 7 GiB, so only headers and symbols are kept."""
 
 import re
 import shutil
@@ -14,8 +14,12 @@ from simgpu import ROOT
 from tessalloc._adapters.torch import shim
 
 LIBRARIES = ("c10", "c10_cuda", "torch_cpu", "torch_cuda")
-HEAD_BYTES = 16 << 20  # a library begins with the names of its dynamic symbols
 TORCH_SYMBOL = re.compile(r"_Z[A-Z]*(3c10|2at|5torch)")
+
+
+def symbols(*arguments):
+    command = ["nm", "--format=just-symbols", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
 def unpacked(version):
@@ -28,20 +32,20 @@ def unpacked(version):
                 # The shim uses no operator, and their headers are most of the files.
                 wanted = re.compile(r"torch/include/(?!ATen/ops/)")
                 wheel.extractall(scratch, filter(wanted.match, wheel.namelist()))
-                heads = (
-                    wheel.open(f"torch/lib/lib{name}.so").read(HEAD_BYTES) for name in LIBRARIES
-                )
-                Path(scratch, "torch/symbols").write_bytes(b"".join(heads))
+                libraries = [
+                    wheel.extract(f"torch/lib/lib{name}.so", scratch) for name in LIBRARIES
+                ]
+            Path(scratch, "torch/symbols").write_text(symbols("-D", "--defined-only", *libraries))
+            shutil.rmtree(Path(scratch, "torch/lib"))
             shutil.move(Path(scratch, "torch"), folder)
     return folder
 
 
 def missing_symbols(built, folder):
-    listed = subprocess.run(["nm", "-u", built], capture_output=True, text=True, check=True).stdout
-    needed = list(filter(TORCH_SYMBOL.match, re.findall(r" U (\S+)", listed)))
+    needed = list(filter(TORCH_SYMBOL.match, symbols("-u", built).split()))
     assert needed, "nm found no use of torch"
-    present = (folder / "symbols").read_bytes()
-    return [name for name in needed if name.encode() + b"\0" not in present]
+    present = set((folder / "symbols").read_text().split())
+    return [name for name in needed if name not in present]
 
 
 def compiles(version):
@@ -55,7 +59,8 @@ def compiles(version):
         faults = ["compiling"]
     else:
         faults = missing_symbols(built, folder)
-    print(f"torch {version}:", f"FAILED at {', '.join(faults)}" if faults else "compiles")
+    outcome = f"FAILED at {', '.join(faults)}" if faults else "compiles"
+    sys.stdout.write(f"torch {version}: {outcome}\n")  # one write, since another thread reports too
     return not faults
 
 
