@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-import torchvision
 from torch import nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -52,6 +51,8 @@ def check_shapes_that_depend_on_values():
 
 
 def check_nms_drops_the_overlapping_box():
+    import torchvision  # here, since the oldest torch lists these cases without it
+
     boxes = torch.tensor([[0.0, 0, 9, 9], [1, 1, 9, 9], [20, 20, 30, 30]]).cuda()
     assert torchvision.ops.nms(boxes, torch.tensor([0.5, 0.9, 0.1]).cuda(), 0.5).tolist() == [1, 2]
 
