@@ -5,6 +5,9 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
+import time
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -75,19 +78,24 @@ def test_nothing_can_change_it():
     assert os.fstat(shared._pack.descriptor).st_mode & 0o777 == 0o400
 
 
-def test_it_goes_with_its_last_reference_unless_a_pickle_may_need_it():
+def test_it_goes_with_its_last_reference_unless_a_message_is_unread():
+    pickle.loads(ForkingPickler.dumps(SharedList()))  # which opens the socket for receipts
     gc.collect()
     before = packs_held(), psutil.Process().num_fds()
     with pytest.raises(TypeError, match="record 1 cannot be pickled"):
         SharedList([1, lambda: 2])
     assert copy.deepcopy(SharedList(range(3))) == [0, 1, 2]
-    pickled = pickle.dumps(SharedList(range(100_000)))
+    assert len(pickle.dumps(SharedList(range(100_000)))) > 100_000
+    pickled = ForkingPickler.dumps(SharedList(range(100_000)))
     assert len(pickled) < 400
     assert pickle.loads(pickled)[-1] == 99_999
-    pickle.loads(pickled).release_pickles()
+    never_read = SharedList("a")
+    ForkingPickler.dumps(never_read)
+    never_read.release_pickles()
+    del never_read
     gc.collect()
     assert (packs_held(), psutil.Process().num_fds()) == before
-    with pytest.raises(TessallocError, match=r"gone.*list\(shared\)"):
+    with pytest.raises(TessallocError, match="gone"):
         pickle.loads(pickled)[0]
 
 
@@ -115,16 +123,26 @@ def test_other_processes_read_the_same_pages(script, method):
     assert succeeded(run(sys.executable, job)).split() == ["True", "0"]
 
 
-def test_a_pickle_outlives_its_writer_while_anyone_holds_the_list():
+def test_a_childs_message_outlives_it():
     context = multiprocessing.get_context("fork")
     here, there = context.Pipe()
-    shared = SharedList("abc")
-    writer = context.Process(target=lambda: there.send_bytes(pickle.dumps(shared)))
+    writer = context.Process(target=lambda: there.send(SharedList("abc")))
     writer.start()
-    pickled = here.recv_bytes()
     writer.join()
-    reader = "import pickle, sys; print(*pickle.load(sys.stdin.buffer))"
-    assert run(sys.executable, "-c", reader, input=pickled, text=False).stdout == b"a b c\n"
+    assert here.recv() == ["a", "b", "c"]
+
+
+def test_a_list_that_a_pool_has_read_is_not_kept():
+    gc.collect()
+    before, threads = packs_held(), set(threading.enumerate())
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert [pool.apply(sum, [SharedList(range(n))]) for n in range(4)] == [0, 0, 1, 3]
+    pool.join()
+    deadline = time.monotonic() + 30
+    while packs_held() > before:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert set(threading.enumerate()) <= threads
 
 
 def test_it_streams_and_leaves_nothing_behind_a_kill(script):

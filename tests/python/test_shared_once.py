@@ -1,10 +1,14 @@
 """Which processes get one list from SharedList.once, and which must not."""
 
+import array
+import contextlib
+import functools
 import json
 import os
 import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -165,7 +169,7 @@ def test_those_who_wait_learn_what_became_of_the_builder(ranks, tmp_path, fate, 
     (tmp_path / "hold").touch()
     builder = ranks(RANK=0, DIVISOR=0, **GROUP)
     wait_until((tmp_path / f"built-{builder.pid}").exists)
-    waiter = ranks(RANK=1, **GROUP)
+    waiter = ranks(RANK=1, DIVISOR=0, **GROUP)
     wait_for_a_caller(builder)
     if fate == "kill":
         builder.kill()
@@ -397,4 +401,87 @@ def test_a_new_name_for_the_job_builds_again(monkeypatch):
 def test_a_build_may_not_ask_for_itself_and_may_be_tried_again():
     with pytest.raises(TessallocError, match="its own build"):
         SharedList.once("loop", lambda: SharedList.once("loop", list))
-    assert SharedList.once("loop", lambda: [1]) == SharedList.once("loop", list) == [1]
+    assert SharedList.once("loop", lambda: [1]) == [1]
+
+
+FOLD = 0
+
+
+class Reader:
+    def __init__(self, fold):
+        self.settings, self.lock = {"fold": fold}, threading.Lock()
+
+    def read(self):
+        return [self.settings["fold"]]
+
+
+def by_global(number, _reader, monkeypatch):
+    monkeypatch.setitem(globals(), "FOLD", number)
+    return lambda: [FOLD]
+
+
+def by_attribute(number, reader, _monkeypatch):
+    reader.settings["fold"] = number
+    return reader.read
+
+
+def by_variable(number, _reader, monkeypatch):
+    monkeypatch.setenv("FOLD", str(number))
+    return lambda: [int(os.getenv("FOLD"))]
+
+
+def by_an_attribute_that_no_code_names(number, reader, _monkeypatch):
+    vars(reader)["".join("unnamed")] = number
+    return lambda: reader.settings and list(vars(reader).values())[-1:]
+
+
+BUILDS = {
+    "closure": lambda number, *_: lambda: [number],
+    "default": lambda number, *_: lambda fold=number: [fold],
+    "partial": lambda number, *_: functools.partial(range, number, number + 1),
+    "object": lambda number, *_: Reader(number).read,
+    "code": lambda number, *_: eval(f"lambda: [{number}]"),
+    "array": lambda number, *_: array.array("q", [number]).tolist,
+    "long list": lambda number, *_: (lambda table: lambda: table[-1:])([0] * 5000 + [number]),
+    "generator": lambda number, *_: (lambda items: lambda: items)(each for each in [number]),
+    "global": by_global,
+    "attribute": by_attribute,
+    "variable": by_variable,
+    "unnamed": by_an_attribute_that_no_code_names,
+}
+
+
+@pytest.mark.parametrize("way", BUILDS)
+def test_another_build_under_one_key_gets_its_own_records(way, monkeypatch):
+    reader, kept = Reader(0), []
+    for number in range(3):
+        build = BUILDS[way](number, reader, monkeypatch)
+        kept += [SharedList.once(way, build), SharedList.once(way, build)]
+        assert kept[-1] == [number] and kept[-1]._pack is kept[-2]._pack
+
+
+def test_ranks_share_unless_they_differ_in_what_the_build_reads(script, tmp_path):
+    job = script("""
+        import argparse, os, sys, tessalloc
+
+        args = argparse.Namespace(local_rank=int(os.environ["RANK"]), path="train")
+        print(*tessalloc.SharedList.once("all", lambda: [args.path, os.getpid()]), end=" ")
+        print(*tessalloc.SharedList.once("shard", lambda: [args.local_rank]), flush=True)
+        sys.stdin.read()
+    """)
+    started = []
+    with contextlib.ExitStack() as running:
+        for rank in (0, 1):
+            variables = os.environ | {k: str(v) for k, v in (GROUP | {"RANK": rank}).items()}
+            pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+            process = running.enter_context(
+                subprocess.Popen([sys.executable, job], env=variables, text=True, **pipes)
+            )
+            started.append(process.pid)
+            assert process.stdout.readline().split() == ["train", str(started[0]), str(rank)]
+
+
+def test_serving_a_list_adds_no_thread_to_join():
+    before = threading.enumerate()
+    SharedList.once("unseen", lambda: [1])
+    assert threading.enumerate() == before

@@ -79,46 +79,44 @@ def test_tensors_of_every_shape_come_back_as_fresh_copies():
 def test_a_message_is_a_reference_and_a_copy_shares_the_records():
     shared, stream = SharedList(range(50_000)), io.BytesIO()
     ForkingPickler(stream).dump(shared)
-    assert len(pickle.dumps(shared)) < 400
-    for message in (stream.getvalue(), ForkingPickler.dumps(shared), pickle._dumps(shared)):
+    for message in (stream.getvalue(), ForkingPickler.dumps(shared)):
         assert len(message) < 400 and pickle.loads(message)._pack is shared._pack
     assert copy.deepcopy(shared)._pack is copy.copy(shared)._pack is shared._pack
     shared.release_pickles()
 
 
-def test_a_file_holds_the_records_after_the_job(script, tmp_path):
+def test_every_other_pickle_holds_the_records_after_the_job(script, tmp_path):
     job = script("""
-        import json, pickle, tessalloc
+        import pathlib, pickle, tessalloc
 
         records = tessalloc.SharedList(range(1000))
-        with open("file", "wb") as file:
-            pickle.dump({"settings": json.dumps(1), "records": records}, file)
-        with open("reference", "wb") as file:
-            file.write(pickle.dumps({"settings": 1, "records": records}))
+        with open("dump", "wb") as file:
+            pickle.dump(records, file)
+        pathlib.Path("dumps").write_bytes(pickle.dumps(records))
+        pathlib.Path("in Python").write_bytes(pickle._dumps(records))
     """)
     succeeded(run(sys.executable, job, cwd=tmp_path))
-    saved = (tmp_path / "file").read_bytes()
-    records = pickle.loads(saved)["records"]
-    assert isinstance(records, SharedList) and records == list(range(1000))
-
-    loaded = pickle.loads((tmp_path / "reference").read_bytes())
-    loaded = pickle.loads(pickle.dumps(copy.deepcopy(loaded)))
-    assert loaded["settings"] == 1 and "gone" in repr(loaded)
-    for use in (len, list):
-        with pytest.raises(TessallocError, match=r"gone.*torch\.save"):
-            use(loaded["records"])
+    for name in ("dump", "dumps", "in Python"):
+        records = pickle.loads((tmp_path / name).read_bytes())
+        assert isinstance(records, SharedList) and records == list(range(1000))
 
 
-def test_torch_load_reads_a_checkpoint_by_default_and_without_tessalloc(script, tmp_path):
+@pytest.mark.parametrize("is_zipped", [True, False])
+def test_torch_load_reads_a_checkpoint_by_default_without_tessalloc(script, tmp_path, is_zipped):
     records = [{"path": "a.jpg", "box": TABLE[0, :2]}, {"path": "b.jpg", "box": TABLE[1, :2]}]
-    torch.save({"records": SharedList(records)}, tmp_path / "saved")
+    shared = SharedList(records)
+    saved = {"before": TABLE[2, :1].clone(), "records": shared, "again": shared}
+    torch.save(saved, tmp_path / "saved", _use_new_zipfile_serialization=is_zipped)
     assert b"tessalloc" not in (tmp_path / "saved").read_bytes()
     job = script("""
-        import json, tessalloc, torch
-        print(json.dumps(torch.load("saved")["records"], default=torch.Tensor.tolist))
+        import json, sys, torch
+        loaded = torch.load("saved", weights_only=sys.argv[1] == "True")
+        assert "tessalloc" not in sys.modules and loaded.pop("again") is loaded["records"]
+        print(json.dumps(loaded, default=torch.Tensor.tolist))
     """)
     expected = [{"path": "a.jpg", "box": [0, 1]}, {"path": "b.jpg", "box": [256, 257]}]
-    assert json.loads(succeeded(run(sys.executable, job, cwd=tmp_path))) == expected
+    found = json.loads(succeeded(run(sys.executable, job, is_zipped, cwd=tmp_path)))
+    assert found == {"before": [512], "records": expected}
 
 
 @pytest.mark.parametrize("weights_only", [True, False])
@@ -128,7 +126,7 @@ def test_a_checkpoint_that_holds_only_a_reference_gives_its_weights(monkeypatch,
     reference = (pack._find, ("/memfd:tessalloc-0 (deleted)", 1, 3))
     file = io.BytesIO()
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(saving, "is_torch_save", lambda: False)
+        earlier_release.setattr(saving, "_is_plain_shared_list", lambda _: False)
         earlier_release.setattr(pack.Pack, "__reduce__", lambda _: reference)
         torch.save({"weights": TABLE, "records": SharedList([1])}, file)
     for _ in range(2):  # what was loaded can be saved again

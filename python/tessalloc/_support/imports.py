@@ -8,20 +8,20 @@ from typing import Any
 
 Action = Callable[[ModuleType], object]
 
+_actions: dict[str, list[Action]] = {}
+
 
 class _Watcher:
-    def __init__(self, actions: dict[str, Action]) -> None:
-        self._actions = actions
-
     def find_spec(self, name: str, path: Sequence[str] | None, _target: object = None) -> Any:
-        spec: Any = name in self._actions and importlib.machinery.PathFinder.find_spec(name, path)
+        spec: Any = name in _actions and importlib.machinery.PathFinder.find_spec(name, path)
         if not spec or not isinstance(spec.loader, importlib.machinery.SourceFileLoader):
             return None
         execute = spec.loader.exec_module
 
         def execute_and_act(module: ModuleType) -> None:
             execute(module)
-            self._actions[name](module)
+            for action in _actions[name]:
+                action(module)
 
         spec.loader.exec_module = execute_and_act  # type: ignore[method-assign]
         return spec
@@ -29,7 +29,9 @@ class _Watcher:
 
 def after_import(actions: dict[str, Action]) -> None:
     """By the modules' names. The action for one that is loaded already runs now."""
+    if not _actions:
+        sys.meta_path.insert(0, _Watcher())
     for name, action in actions.items():
+        _actions.setdefault(name, []).append(action)
         if module := sys.modules.get(name):
             action(module)
-    sys.meta_path.insert(0, _Watcher(actions))

@@ -4,6 +4,7 @@ It holds the records, then where each starts, then their count.
 """
 
 import array
+import contextlib
 import errno
 import os
 import pickle
@@ -15,7 +16,7 @@ from typing import Any
 from tessalloc._native import core
 from tessalloc._os import sealed_files
 from tessalloc._support.errors import TessallocError
-from tessalloc.shared import saving
+from tessalloc.shared import receipts, saving
 from tessalloc.shared.records import Pickler
 
 _WORD = 8
@@ -32,7 +33,8 @@ class Pack:
     def __init__(self, descriptor: int) -> None:
         from multiprocessing import reduction
 
-        reduction.register(Pack, Pack._reduce_to_reference)
+        reduction.register(Pack, Pack._reduce_for_multiprocessing)
+        saving.save_as_plain_lists()
         self.descriptor = descriptor
         weakref.finalize(self, sealed_files.close, descriptor).atexit = False
         self.name = sealed_files.name_of(descriptor)
@@ -42,7 +44,7 @@ class Pack:
         _open.setdefault(self.name, self)
 
     def release_pickles(self) -> None:
-        _kept_for_pickles.pop(self.name, None)
+        receipts.stop_keeping(self)
 
     def __deepcopy__(self, _memo: object) -> "Pack":
         return self
@@ -50,17 +52,18 @@ class Pack:
     def _reference(self) -> tuple[str, int, int]:
         return self.name, os.getpid(), self.descriptor
 
-    def _reduce_to_reference(self) -> tuple[Any, ...]:
-        from multiprocessing import context
+    def _reduce_for_multiprocessing(self) -> tuple[Any, ...]:
+        """See Note [Pickles of a SharedList]."""
+        from multiprocessing import context, parent_process
 
         if context.get_spawning_popen() is not None:  # the new process gets the descriptor
             return _inherit, (sealed_files.for_new_process(self.descriptor),)
-        _kept_for_pickles[self.name] = self
-        return _find, self._reference()
+        if parent_process() is None:  # a child may end before its message is read
+            with contextlib.suppress(OSError, RuntimeError):  # out of descriptors or threads
+                return _receive, (self._reference(), receipts.keep_until_read(self))
+        return self.__reduce__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        if saving.is_message():  # See Note [Pickles of a SharedList].
-            return self._reduce_to_reference()
         starts = range(0, len(self.data), _SAVED_CHUNK)
         chunks = [bytes(self.data[start : start + _SAVED_CHUNK]) for start in starts]
         return _restore, (self._reference(), chunks)
@@ -80,7 +83,7 @@ class LostPack(Pack):
         raise TessallocError(
             "this SharedList is gone: its pickle was only a reference, and no process of this user "
             f"{sealed_files.REACH} held the list when that was loaded. To keep the records, use "
-            "torch.save or pickle.dump, or pickle list(shared)"
+            "torch.save or pickle"
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -88,8 +91,6 @@ class LostPack(Pack):
 
 
 _open: "weakref.WeakValueDictionary[str, Pack]" = weakref.WeakValueDictionary()
-# Nothing says when a pickle has been read for the last time.
-_kept_for_pickles: dict[str, Pack] = {}
 
 
 def _stop_short_of_the_limit() -> None:
@@ -151,6 +152,13 @@ def _find(name: str, pid: int, number: int) -> Pack:
         return here
     descriptor = sealed_files.find(name, pid, number)
     return LostPack() if descriptor is None else Pack(descriptor)
+
+
+def _receive(reference: tuple[str, int, int], receipt: tuple[str, str]) -> Pack:
+    try:
+        return _find(*reference)
+    finally:
+        receipts.hand_in(*receipt)
 
 
 def _restore(reference: tuple[str, int, int], chunks: list[bytes]) -> Pack:

@@ -3,9 +3,9 @@
 import operator
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, SupportsIndex, TypeVar, overload
+from typing import TypeVar, overload
 
-from tessalloc.shared import pack, saving
+from tessalloc.shared import pack
 from tessalloc.shared.pack import LostPack, Pack
 
 T = TypeVar("T")
@@ -37,8 +37,7 @@ class SharedList(Sequence[T]):
         return len(self._pack.data)
 
     def release_pickles(self) -> None:
-        """Says that no pickle of it will be read here any more, so that it goes with its last
-        reference. One that was sent through a queue or a pipe stays until then, or until exit."""
+        """Says that the messages of it that are still in a queue or a pipe will never be read."""
         self._pack.release_pickles()
 
     def __len__(self) -> int:
@@ -67,12 +66,6 @@ class SharedList(Sequence[T]):
         if not isinstance(other, SharedList | list):
             return NotImplemented
         return len(self) == len(other) and all(map(operator.eq, self, other))
-
-    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
-        is_plain = type(self) is SharedList and not isinstance(self._pack, LostPack)
-        if is_plain and saving.is_torch_save():  # See Note [Pickles of a SharedList].
-            return list, (), None, iter(self)
-        return super().__reduce_ex__(protocol)
 
     def __repr__(self) -> str:
         if isinstance(self._pack, LostPack):

@@ -9,13 +9,36 @@ import struct
 import sys
 from collections.abc import Sequence
 
+from tessalloc._os import files
+
 assert sys.platform == "linux"
 
 Socket = socket.socket
 
 
+class _Own(socket.socket):
+    """A program that closes all its descriptors, as a daemon does, may reuse this one's number."""
+
+    def __init__(self, kind: int) -> None:
+        super().__init__(socket.AF_UNIX, kind)
+        self._identity = files.identity(super().fileno())
+
+    def fileno(self) -> int:
+        with contextlib.suppress(OSError):
+            if files.identity(super().fileno()) == self._identity:
+                return super().fileno()
+        self.detach()
+        return -1
+
+    def close(self) -> None:
+        if self.fileno() >= 0:
+            super().close()
+
+    __del__ = close
+
+
 def new() -> socket.socket:
-    local = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    local = _Own(socket.SOCK_SEQPACKET)
     local.settimeout(None)  # whatever default the program has set
     return local
 
@@ -34,7 +57,7 @@ def peer_of_this_user(connection: socket.socket) -> int | None:
 
 def take_name(name: str, is_flag: bool = False) -> Socket | None:
     """None if another socket has the name. Flags take no calls, and have names of their own."""
-    own = socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) if is_flag else new()
+    own = _Own(socket.SOCK_DGRAM) if is_flag else new()
     try:
         own.bind(address(name))
     except OSError as error:
@@ -52,6 +75,12 @@ def is_flag_taken(name: str) -> bool:
 
 def listen(own: Socket) -> None:
     own.listen(socket.SOMAXCONN)
+
+
+def wait_for_caller(listener: Socket) -> None:
+    events = select.poll()
+    events.register(listener, select.POLLIN)
+    events.poll()
 
 
 def connect(name: str, waits: bool = True) -> Socket:
@@ -82,7 +111,8 @@ def receive(connection: Socket, longest: int) -> tuple[bytes, list[int]]:
 def shut(own: Socket) -> None:
     """Closes it, and wakes any thread that waits on it."""
     with contextlib.suppress(OSError):  # it is closed already
-        own.shutdown(socket.SHUT_RDWR)
+        if own.fileno() >= 0:
+            own.shutdown(socket.SHUT_RDWR)
     own.close()
 
 

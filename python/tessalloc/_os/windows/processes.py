@@ -61,6 +61,11 @@ def is_fork_without_exec() -> bool:
 
 
 @functools.cache
+def signals_blocked() -> contextlib.nullcontext[None]:
+    """Windows delivers none to a thread of the program's."""
+    return contextlib.nullcontext()
+
+
 def user_id() -> str:
     """The user's security identifier, such as S-1-5-21-1-2-3-1001."""
     found = ctypes.create_string_buffer(16 + _LONGEST_SID)  # a TOKEN_USER, and the SID behind it

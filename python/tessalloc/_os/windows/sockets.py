@@ -54,6 +54,10 @@ def listen(own: Socket) -> None:
     own.listen()
 
 
+def wait_for_caller(listener: Socket) -> None:
+    pipes.ready([listener], None)
+
+
 def connect(name: str, waits: bool = True) -> Socket:
     """Without `waits`, a listener whose queue is full raises an OSError too."""
     while True:
