@@ -1,5 +1,6 @@
 #include "attach.h"
 
+#include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <iostream>
@@ -18,8 +19,8 @@ std::string& library_path() {
 // The search covers Paddle's own libraries, and never this one.
 void* look_up(const char* symbol) { return tessalloc_find_symbol(library_path().c_str(), symbol); }
 
-// Each under either of its names. With one missing, a cache, a stream or a graph would go unseen.
-constexpr std::array<std::array<const char*, 2>, 18> kNeeded = {{
+// Each under any of its names. With one missing, a cache, a stream or a graph would go unseen.
+constexpr std::array<std::array<const char*, 3>, 18> kNeeded = {{
     {NEW_AUTO_GROWTH_3, NEW_AUTO_GROWTH_2},
     {NEW_STREAM_SAFE},
     {STREAM_SAFE_ALLOCATE},
@@ -32,7 +33,7 @@ constexpr std::array<std::array<const char*, 2>, 18> kNeeded = {{
     {SET_DEFAULT_STREAM},
     {SET_CONTEXT_STREAM},
     {CONTEXT_STREAM},
-    {BEGIN_CAPTURE, BEGIN_CAPTURE_2_4},
+    {BEGIN_CAPTURE, BEGIN_CAPTURE_2_4, BEGIN_REPLACEABLE_CAPTURE},
     {END_CAPTURE, END_CAPTURE_2_4},
     {PREPARE_GRAPH_POOL},
     {REMOVE_GRAPH_POOL},
@@ -43,8 +44,8 @@ constexpr std::array<std::array<const char*, 2>, 18> kNeeded = {{
 }  // namespace
 
 const char* missing_symbol() {
-  for (const auto& [name, other_name] : kNeeded) {
-    if (!look_up(name) && !look_up(other_name)) return name;
+  for (const auto& names : kNeeded) {
+    if (std::none_of(names.begin(), names.end(), look_up)) return names.front();
   }
   return nullptr;
 }

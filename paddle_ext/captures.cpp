@@ -37,6 +37,7 @@ bool open(int device, void* handle) {
   if (!serving || is_open) return false;
   const Capture capture{{++captures().begun, 0}, stream_in_use(device, handle)};
   check(tessalloc_pool_retain(core, device, capture.pool, nullptr));
+  check(tessalloc_pool_set_option(core, device, capture.pool, TESSALLOC_POOL_PLAIN_FIRST, 1));
   check(tessalloc_pool_open(core, capture.pool, capture.stream));
   captures().open = capture;
   is_open = true;
@@ -52,11 +53,11 @@ void close() {
   captures().open.reset();
 }
 
-template <class Begin>
-void begin_with(Begin& begin, Place place, void* stream, int mode) {
+template <class Begin, class... Options>
+void begin_with(Begin& begin, Place place, void* stream, Options... options) {
   const bool opened = open(place.device, stream);
   try {
-    begin(place, stream, mode);
+    begin(place, stream, options...);
   } catch (...) {
     if (opened) close();
     throw;
@@ -93,6 +94,10 @@ void synchronize_unless_capturing(int device) {
 
 REPLACE(BEGIN_CAPTURE, void, begin_capture, Place place, void* stream, int mode) {
   begin_with(paddles_begin_capture, place, stream, mode);
+}
+REPLACE(BEGIN_REPLACEABLE_CAPTURE, void, begin_replaceable_capture, Place place, void* stream,
+        int mode, bool is_replaceable) {
+  begin_with(paddles_begin_replaceable_capture, place, stream, mode, is_replaceable);
 }
 REPLACE(BEGIN_CAPTURE_2_4, void, begin_capture_2_4, Place place, void* stream, int mode) {
   begin_with(paddles_begin_capture_2_4, place, stream, mode);

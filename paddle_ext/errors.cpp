@@ -13,23 +13,29 @@ extern "C" {
 extern void* PyExc_MemoryError;
 extern void* PyExc_RuntimeError;
 void PyErr_SetString(void* type, const char* message);
+void PyErr_SetObject(void* type, void* value);
+void* PyObject_CallFunction(void* function, const char* format, ...);
+void Py_DecRef(void* object);
 }
 
 namespace tessalloc::paddle_ext {
 namespace {
 
-// Python's, called with the GIL. It may point `out` at a fuller text.
-using Rewrite = void (*)(const char* text, const char** out);
-std::atomic<Rewrite> rewrite = nullptr;
+// A Python function from the error's bytes to a fuller text.
+std::atomic<void*> rewrite = nullptr;
 
 void raise_memory_error(const char* text) {
-  if (const Rewrite function = rewrite) function(text, &text);
-  PyErr_SetString(PyExc_MemoryError, text);
+  if (!rewrite) return PyErr_SetString(PyExc_MemoryError, text);
+  // What it raises, such as a signal's exception, takes the error's place.
+  if (void* fuller = PyObject_CallFunction(rewrite, "y", text)) {
+    PyErr_SetObject(PyExc_MemoryError, fuller);
+    Py_DecRef(fuller);
+  }
 }
 
 }  // namespace
 
-EXPORTED void tessalloc_paddle_rewrite_errors(Rewrite function) { rewrite = function; }
+EXPORTED void tessalloc_paddle_rewrite_errors(void* function) { rewrite = function; }
 
 bool is_bad_alloc(const std::exception& error) {
   return std::string_view(typeid(error).name()) == "N6paddle6memory10allocation8BadAllocE";

@@ -33,6 +33,8 @@
 #define BEGIN_CAPTURE                                                      \
   "_ZN3phi8backends3gpu9CUDAGraph12BeginCaptureENS_8GPUPlaceEP11CUstream_" \
   "st21cudaStreamCaptureMode"
+// With a further bool, for graphs whose inputs can be replaced.
+#define BEGIN_REPLACEABLE_CAPTURE BEGIN_CAPTURE "b"
 #define END_CAPTURE_2_4 "_ZN6paddle8platform9CUDAGraph10EndCaptureEv"
 #define END_CAPTURE "_ZN3phi8backends3gpu9CUDAGraph10EndCaptureEv"
 #define PREPARE_GRAPH_POOL ALLOCATION "15AllocatorFacade29PrepareMemoryPoolForCUDAGraphEl"

@@ -52,7 +52,7 @@ Capture* Captures::of(const Event& event) {
 
 void Captures::begin(Stream& stream, CaptureMode mode) {
   active_.push_back(
-      {next_id_++, mode, std::this_thread::get_id(), &stream, false, {{&stream, {}}}, {}});
+      {next_id_++, mode, std::this_thread::get_id(), &stream, false, {{&stream, {}}}, {}, {}});
 }
 
 Status Captures::end(Stream& stream, void*& graph) {
@@ -62,12 +62,26 @@ Status Captures::end(Stream& stream, void*& graph) {
   if (capture->origin != &stream) return kCaptureUnmatched;
   Clock& joined = capture->streams.at(&stream);
   Status status = capture->invalidated ? kCaptureInvalidated : kOk;
+  if (capture->mode != kRelaxed && capture->thread != std::this_thread::get_id()) {
+    status = kCaptureOnWrongThread;
+  }
   for (const Node& node : capture->graph) {
     if (status == kOk && node.number > joined[node.stream]) status = kCaptureUnjoined;
   }
-  if (status == kOk) graph = add_graph(std::move(capture->graph));
+  if (status == kOk) graph = add_graph(std::move(capture->graph), std::move(capture->objects));
   active_.remove_if([&](const Capture& other) { return &other == capture; });
   return status;
+}
+
+Status Captures::give(void* graph, std::shared_ptr<void> object) {
+  for (Capture& capture : active_) {
+    if (&capture != graph) continue;
+    capture.objects.push_back(std::move(object));
+    return kOk;
+  }
+  if (!graphs_.count(graph)) return kInvalidValue;
+  objects_[graph].push_back(std::move(object));
+  return kOk;
 }
 
 bool Captures::forbid(std::string_view call) {
@@ -98,13 +112,17 @@ const Graph* Captures::graph(void* handle) const {
   return found == graphs_.end() ? nullptr : found->second.get();
 }
 
-void* Captures::add_graph(Graph graph) {
+void* Captures::add_graph(Graph graph, UserObjects objects) {
   auto owned = std::make_unique<Graph>(std::move(graph));
   void* handle = owned.get();
   graphs_[handle] = std::move(owned);
+  objects_[handle] = std::move(objects);
   return handle;
 }
 
-Status Captures::destroy_graph(void* handle) { return graphs_.erase(handle) ? kOk : kInvalidValue; }
+Status Captures::destroy_graph(void* handle) {
+  objects_.erase(handle);
+  return graphs_.erase(handle) ? kOk : kInvalidValue;
+}
 
 }  // namespace simgpu

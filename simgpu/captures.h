@@ -25,6 +25,8 @@ struct Node {
 };
 
 using Graph = std::vector<Node>;
+// Each calls its destructor with its last reference.
+using UserObjects = std::vector<std::shared_ptr<void>>;
 
 struct Capture {
   uint64_t id = 0;
@@ -34,6 +36,7 @@ struct Capture {
   bool invalidated = false;
   std::map<Stream*, Clock> streams;  // which nodes come before each stream's next
   Graph graph;
+  UserObjects objects;
 
   // Names both sides if it conflicts with a node that is not ordered before it.
   std::optional<std::string> add(Stream& stream, Operation operation);
@@ -47,8 +50,10 @@ class Captures {
   Capture* of(const Event& event);
 
   void begin(Stream& stream, CaptureMode mode);
-  // Ends the stream's capture, whatever it returns.
+  // Ends the capture that began on the stream, whatever it returns.
   Status end(Stream& stream, void*& graph);
+  // The handle of a graph under capture is that of its Capture.
+  Status give(void* graph, std::shared_ptr<void> object);
 
   // Invalidates the captures that forbid this thread to make the call, and says if there were any.
   bool forbid(std::string_view call);
@@ -58,12 +63,14 @@ class Captures {
 
   // Graphs and their instances are alike here. Null for an unknown handle.
   const Graph* graph(void* handle) const;
-  void* add_graph(Graph graph);
+  void* add_graph(Graph graph, UserObjects objects);
+  void* instantiate(void* handle) { return add_graph(*graph(handle), objects_[handle]); }
   Status destroy_graph(void* handle);
 
  private:
   std::list<Capture> active_;
   std::map<void*, std::unique_ptr<Graph>> graphs_;
+  std::map<void*, UserObjects> objects_;
   uint64_t next_id_ = 1;
 };
 

@@ -48,6 +48,7 @@ CUresult cuMemGetInfo(size_t* available, size_t* total) {
     const auto charged = charge(machine, &Costs::get_info);
     *total = machine.memory.capacity();
     *available = *total - machine.memory.usage(device).used;
+    *available -= std::min(*available, machine.hidden_bytes);
     return kOk;
   });
 }
@@ -207,7 +208,10 @@ CUresult cuStreamCreate(CUstream* out, unsigned) {
 }
 CUresult cuStreamDestroy(CUstream handle) {
   return call_in_context("cuStreamDestroy", [&](Machine& machine, int device) {
-    return machine.with_stream(device, handle, [](Stream& stream) {
+    return machine.with_stream(device, handle, [&](Stream& stream) {
+      if (void* graph = nullptr; machine.captures.end(stream, graph) == kOk) {
+        machine.captures.destroy_graph(graph);
+      }
       stream.destroyed = true;  // its work goes on
       return kOk;
     });

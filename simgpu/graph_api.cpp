@@ -21,11 +21,13 @@ Status end(Machine& machine, int device, void* handle, void** graph) {
                              [&](Stream& stream) { return machine.captures.end(stream, *graph); });
 }
 
-Status describe(Machine& machine, int device, void* handle, void* status, uint64_t* id) {
+Status describe(Machine& machine, int device, void* handle, void* status, uint64_t* id,
+                void** graph = nullptr) {
   return machine.with_stream(device, handle, [&](Stream& stream) {
-    const Capture* capture = machine.captures.of(stream);
+    Capture* capture = machine.captures.of(stream);
     *static_cast<int*>(status) = capture ? 1 + static_cast<int>(capture->invalidated) : 0;
     if (capture && id) *id = capture->id;
+    if (capture && graph) *graph = capture;
     return kOk;
   });
 }
@@ -55,6 +57,19 @@ CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus* out) {
     return describe(machine, device, stream, out, nullptr);
   });
 }
+// The object is the one reference that the graph is then given.
+CUresult cuUserObjectCreate(CUuserObject* out, void* held, CUhostFn destroy, unsigned, unsigned) {
+  *out = reinterpret_cast<CUuserObject>(new std::shared_ptr<void>(held, destroy));
+  return CUDA_SUCCESS;
+}
+CUresult cuGraphRetainUserObject(CUgraph graph, CUuserObject object, unsigned, unsigned flags) {
+  return driver::call("cuGraphRetainUserObject", [&](Machine& machine) {
+    auto* reference = reinterpret_cast<std::shared_ptr<void>*>(object);
+    const Status status = machine.captures.give(graph, *reference);
+    if (status == kOk && flags == CU_GRAPH_USER_OBJECT_MOVE) delete reference;
+    return status;
+  });
+}
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   *mode = static_cast<CUstreamCaptureMode>(
       std::exchange(capture_mode(), static_cast<CaptureMode>(*mode)));
@@ -77,6 +92,17 @@ CUresult cuGraphDestroy(CUgraph graph) {
 }
 
 extern "C" {
+
+#if CUDA_VERSION >= 13000  // whose header no longer declares it, though its driver has it
+int cuStreamGetCaptureInfo_v2(void* stream, void* status, uint64_t* id, void** graph) {
+#else
+CUresult cuStreamGetCaptureInfo_v2(CUstream stream, CUstreamCaptureStatus* status, cuuint64_t* id,
+                                   CUgraph* graph, const CUgraphNode**, size_t*) {
+#endif
+  return driver::call_in_context("cuStreamGetCaptureInfo", [&](Machine& machine, int device) {
+    return describe(machine, device, stream, status, id, reinterpret_cast<void**>(graph));
+  });
+}
 
 int cudaThreadExchangeStreamCaptureMode(CUstreamCaptureMode* mode) {
   return cuThreadExchangeStreamCaptureMode(mode);
@@ -112,8 +138,8 @@ int cudaGraphGetNodes(void* handle, const void** nodes, size_t* count) {
   });
 }
 int cudaGraphInstantiate(void** out, void* handle) {
-  return with_graph("cudaGraphInstantiate", handle, [&](Machine& machine, int, const Graph& graph) {
-    *out = machine.captures.add_graph(graph);
+  return with_graph("cudaGraphInstantiate", handle, [&](Machine& machine, int, const Graph&) {
+    *out = machine.captures.instantiate(handle);
     return kOk;
   });
 }

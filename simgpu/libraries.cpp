@@ -21,7 +21,16 @@ int use_workspace(void* stream, void* workspace, size_t size) {
 
 extern "C" {
 
-GIVES_HANDLE(cublasCreate_v2)
+int cublasCreate_v2(void** out) {
+  static int placeholder;
+  *out = &placeholder;
+  constexpr int kAllocationFailed = 3;
+  return simgpu::locked([](simgpu::Machine& machine) {
+    const int device = std::max(simgpu::current_context(), 0);
+    return machine.take_for_driver(device, machine.handle_bytes) == simgpu::kOk ? 0
+                                                                                : kAllocationFailed;
+  });
+}
 GIVES_HANDLE(cublasLtCreate)
 
 // One algorithm, which needs no workspace.

@@ -28,6 +28,10 @@ Machine::Machine(int device_count, size_t capacity, bool has_virtual_memory)
       queues(devices),
       context_started(static_cast<size_t>(devices)),
       driver_version(static_cast<int>(from_environment("SIMGPU_DRIVER_VERSION", CUDA_VERSION))),
+      hidden_bytes(from_environment("SIMGPU_HIDDEN_MIB", 0) * kMiB),
+      handle_bytes(from_environment("SIMGPU_HANDLE_MIB", 0) * kMiB),
+      kernel_bytes(from_environment("SIMGPU_KERNEL_MIB", 0) * kMiB),
+      integrated(from_environment("SIMGPU_INTEGRATED", 0) != 0),
       peer_access(from_environment("SIMGPU_PEER_ACCESS", 1) != 0),
       sharing(from_environment("SIMGPU_SHARING", 1) != 0),
       forbidden_fabric(from_environment("SIMGPU_FORBIDDEN_FABRIC", 0) != 0),
@@ -77,6 +81,8 @@ int Machine::attribute(int which) const {
       return 108;
     case CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR:
       return 8;
+    case CU_DEVICE_ATTRIBUTE_INTEGRATED:
+      return integrated ? 1 : 0;
     case CU_DEVICE_ATTRIBUTE_UNIFIED_ADDRESSING:
       return 1;
     case CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED:
@@ -89,6 +95,18 @@ int Machine::attribute(int which) const {
     default:
       return 0;
   }
+}
+
+Status Machine::take_for_driver(int device, size_t bytes) {
+  uintptr_t base = 0;
+  return bytes == 0 ? kOk : memory.allocate_plain(device, bytes, base);
+}
+
+Status Machine::load_kernel(int device, const void* function) {
+  if (kernel_bytes == 0 || kernels_.count({device, function})) return kOk;
+  const Status status = take_for_driver(device, kernel_bytes);
+  if (status == kOk) kernels_.emplace(device, function);
+  return status;
 }
 
 void Machine::violate(const std::string& rule) {

@@ -59,6 +59,9 @@ class Machine {
   // A kernel whose work is not known.
   Status launch(int current, void* stream);
   Status launch(int current, void* stream, Work work);
+  // Memory that the driver keeps for itself. The second takes it once for each kernel.
+  Status take_for_driver(int device, size_t bytes);
+  Status load_kernel(int device, const void* function);
   Status lengthen_last_launch(int current, void* stream, double seconds);
   // In the computing mode, this lets go of the lock while the graph's values are computed.
   Status launch_graph(int current, void* stream, const Graph& graph);
@@ -98,7 +101,10 @@ class Machine {
   std::string taken_violations;
   size_t host_waits = 0;
   size_t blocked_threads = 0;
-  size_t copy_limit;  // larger copies and fills are skipped, so that they cost no RAM
+  size_t copy_limit;    // larger copies and fills are skipped, so that they cost no RAM
+  size_t hidden_bytes;  // that cuMemGetInfo leaves out, though they can be had
+  size_t handle_bytes, kernel_bytes;  // for each handle of cuBLAS, and each kernel's first launch
+  bool integrated;
   bool peer_access;
   bool sharing;           // file handles and RDMA
   bool forbidden_fabric;  // has fabric handles, but no IMEX channel
@@ -124,6 +130,7 @@ class Machine {
   std::condition_variable_any released_;
   std::list<std::shared_ptr<Arrival>> arrivals_;
   std::set<std::string, std::less<>> names_;
+  std::set<std::pair<int, const void*>> kernels_;
 };
 
 // The thread's current context, as a device number, or -1. The runtime and the driver share it.

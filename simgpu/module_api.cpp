@@ -47,8 +47,14 @@ CUresult cuFuncGetAttribute(int* out, CUfunction_attribute which, CUfunction) {
 // The launchers check each tensor that they pass, and so its mapping is checked too.
 CUresult cuPointerGetAttribute(void* out, CUpointer_attribute which, CUdeviceptr pointer) {
   return driver::call("cuPointerGetAttribute", [&](Machine& machine) {
-    if (which != CU_POINTER_ATTRIBUTE_DEVICE_POINTER) return kNotSupported;
-    *static_cast<CUdeviceptr*>(out) = pointer;
+    if (which == CU_POINTER_ATTRIBUTE_MEMORY_TYPE) {
+      *static_cast<int*>(out) =
+          machine.memory.owner(pointer) ? CU_MEMORYTYPE_DEVICE : CU_MEMORYTYPE_HOST;
+    } else if (which == CU_POINTER_ATTRIBUTE_DEVICE_POINTER) {
+      *static_cast<CUdeviceptr*>(out) = pointer;
+    } else {
+      return kNotSupported;
+    }
     return machine.memory.owner(pointer) || machine.memory.is_pinned(pointer) ? kOk : kInvalidValue;
   });
 }

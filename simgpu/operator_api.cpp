@@ -1,4 +1,5 @@
 // The calls through which simgpu.computing tells the machine about PyTorch's operators.
+#include <memory>
 #include <utility>
 #include <vector>
 
@@ -13,6 +14,12 @@ void simgpu_begin_operator(const char* name) {
 }
 
 int simgpu_end_operator() { return std::exchange(current_operator(), {}).read_back ? 1 : 0; }
+
+void simgpu_call_without_gil(const simgpu_boxed_kernel* kernel, const void* op, uint64_t keys,
+                             void* stack) {
+  const std::unique_ptr<void, void (*)(void*)> released(kernel->release_gil(), kernel->take_gil);
+  kernel->function(kernel->functor, op, keys, stack);
+}
 
 int simgpu_launch_operator(int device, void* stream, const char* name, const int64_t* tensors,
                            size_t count, void (*compute)()) {

@@ -17,9 +17,11 @@ using namespace simgpu::runtime;
 
 thread_local void* launch_stream = nullptr;
 
-int launch(void* stream) {
-  return call("cudaLaunchKernel",
-              [&](Machine& machine, int device) { return machine.launch(device, stream); });
+int launch(const void* function, void* stream) {
+  return call("cudaLaunchKernel", [&](Machine& machine, int device) {
+    const Status loaded = machine.load_kernel(device, function);
+    return loaded == kOk ? machine.launch(device, stream) : loaded;
+  });
 }
 
 int not_supported() { return simgpu::kNotSupported; }
@@ -257,14 +259,19 @@ int __cudaPopCallConfiguration(dim3*, dim3*, size_t*, void** stream) {
   *stream = launch_stream;
   return kOk;
 }
-int __cudaGetKernel(void**, const void*) { return kOk; }
-int __cudaLaunchKernel(void*, dim3, dim3, void**, size_t, void* stream) { return launch(stream); }
-// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
-int cudaLaunchKernel(const void*, dim3, dim3, void**, size_t, void* stream) {
-  return launch(stream);
+int __cudaGetKernel(const void** out, const void* function) {
+  *out = function;
+  return kOk;
 }
-int cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
-  return launch(config->stream);
+int __cudaLaunchKernel(void* kernel, dim3, dim3, void**, size_t, void* stream) {
+  return launch(kernel, stream);
+}
+// NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp)
+int cudaLaunchKernel(const void* function, dim3, dim3, void**, size_t, void* stream) {
+  return launch(function, stream);
+}
+int cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* function, void**) {
+  return launch(function, config->stream);
 }
 int cudaFuncGetAttributes(cudaFuncAttributes* out, const void*) {
   *out = {};

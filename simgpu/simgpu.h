@@ -70,6 +70,16 @@ void simgpu_verify(int device, void* stream, void* pointer, size_t bytes, uint64
  * returns whether one did. */
 void simgpu_begin_operator(const char* name);
 int simgpu_end_operator(void);
+/* Takes the place of a boxed kernel of PyTorch's, and calls it without the GIL, as PyTorch's own
+ * bindings do. `kernel` stands in for its functor. */
+typedef struct simgpu_boxed_kernel {
+  void* functor;
+  void (*function)(void* functor, const void* op, uint64_t keys, void* stack);
+  void* (*release_gil)(void);
+  void (*take_gil)(void* state);
+} simgpu_boxed_kernel;
+void simgpu_call_without_gil(const simgpu_boxed_kernel* kernel, const void* op, uint64_t keys,
+                             void* stack);
 /* Queues an operator's reads and writes. Each of `count` tensors is its address, 1 if it is
  * written, its item size, its number of dimensions, its sizes and its strides. `compute` is null,
  * or in a capture what each launch of the graph calls. Returns a CUresult. */

@@ -20,6 +20,7 @@ enum Status : int {
   kCaptureUnmatched = 903,
   kCaptureUnjoined = 904,
   kCaptureIsolation = 905,
+  kCaptureOnWrongThread = 908,
   kUnknown = 999,
 };
 

@@ -1,4 +1,4 @@
-// What Python calls to set offloading up, through ctypes.
+// What Python calls through ctypes, on either route, to offload and to read autograd's graphs.
 #pragma once
 
 #include <cstddef>
@@ -6,6 +6,14 @@
 #include "tessalloc/tessalloc.h"
 
 extern "C" {
+
+// See Note [Backward passes]. The library is one that depends on torch's. Returns 0 if that cannot
+// be done in this torch.
+TESSALLOC_API int tessalloc_torch_watch_backward(const char* torch_library);
+// Returns 0 if a backward pass is under way. Otherwise none starts on another thread until this one
+// ends its reading, which it may do at any time.
+TESSALLOC_API int tessalloc_torch_begin_reading();
+TESSALLOC_API void tessalloc_torch_end_reading();
 
 // Names `torch.Tensor` (kind 0) or `torch.UntypedStorage` (kind 1), with its __weakrefoffset__.
 TESSALLOC_API void tessalloc_torch_describe_wrapper(int kind, const void* type,
@@ -22,7 +30,9 @@ TESSALLOC_API void tessalloc_torch_offer_saved(int on);
 // and withdraws it before it dies. Returns a handle, or null if it is not worth moving.
 TESSALLOC_API void* tessalloc_torch_offer_state(void* tensor);
 TESSALLOC_API void tessalloc_torch_withdraw_state(void* handle);
-TESSALLOC_API int tessalloc_torch_is_any_state_parked();
-// See tessalloc_use_state.
-TESSALLOC_API tessalloc_status tessalloc_torch_use_state(void* handle, size_t keep_free);
+// By a storage's `_cdata`.
+TESSALLOC_API int tessalloc_torch_is_parked(void* storage);
+// See tessalloc_use_state. A caller that `insists` knows that nothing writes the tensor meanwhile.
+TESSALLOC_API tessalloc_status tessalloc_torch_use_state(void* handle, size_t keep_free,
+                                                         int insists);
 }

@@ -48,6 +48,8 @@ void set_option(int device, c10::MempoolId_t pool, tessalloc_pool_option option,
 void TorchAllocator::beginAllocateToPool(Device device, Pool pool,
                                          std::function<bool(cudaStream_t)> filter) {
   routes_.begin(existing(device), pool, std::move(filter));
+  // vLLM and SGLang pass a graph's buffers to cudaIpcGetMemHandle, as the stock allocator allows.
+  set_option(device, pool, TESSALLOC_POOL_PLAIN_FIRST, !maps_graphs_);
 }
 
 void TorchAllocator::endAllocateToPool(Device device, Pool pool) {

@@ -3,232 +3,233 @@
 // changes, drop a tensor's attributes, fail under torch.func, and hold for one thread. So we set
 // none. We wrap four functions of SavedVariable instead, which still do all that they did, and only
 // the storage's address changes underneath. A variable that has the program's own hooks is left
-// alone.
+// alone, and so is one of a custom function in C++, which may keep the address beside it.
 //
 // Our record of a save must move and die with the variable. It rides in the shared_ptr for a
 // forward gradient, as the deleter of a null pointer, which to PyTorch is no gradient.
-#include "offload.h"
-#include "versions.h"
-
-#if TESSALLOC_KNOWS_SAVED_VARIABLE
-
-#include <ATen/core/TensorBase.h>
-#include <c10/util/SmallVector.h>
-
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
+#include <vector>
 
-#include "holders.h"
+#include "cold.h"
+#include "offload.h"
 #include "tessalloc/offload.h"
 
-namespace tessalloc::torch_ext {
-
-// For which the oldest versions have no function. An explicit instantiation may name private
-// members.
-void allow_access(c10::StorageImpl& storage);
-template <auto kThrows, auto kRefresh>
-struct PrivateMembers {
-  friend void allow_access(c10::StorageImpl& storage) {
-    storage.*kThrows = false;
-    (storage.*kRefresh)();
-  }
-};
-template struct PrivateMembers<&c10::StorageImpl::throw_on_immutable_data_ptr_,
-                               &c10::StorageImpl::refresh_has_data_ptr_check>;
-
+namespace tessalloc::cold {
 namespace {
 
-// How PyTorch's class begins, which tests/compile_between.py checks. Its header brings in every
-// operator, and would double the time that each user waits for the shim.
+// How PyTorch's class begins, which tests/compile_between.py checks.
 struct SavedVariable {
-  at::TensorBase data;
+  Tensor* data;
   std::shared_ptr<void> forward_grad;
 };
 
+class WeakTensor {
+ public:
+  explicit WeakTensor(Tensor* tensor) : tensor_(tensor) {  // which may be null
+    if (tensor_) add_weak_reference(tensor_);
+  }
+  ~WeakTensor() {
+    if (tensor_) drop_weak_reference(tensor_);
+  }
+  WeakTensor(const WeakTensor&) = delete;
+  WeakTensor& operator=(const WeakTensor&) = delete;
+
+  Tensor* get() const { return tensor_; }
+
+ private:
+  Tensor* tensor_;
+};
+
+class Save;
+
 // All saves of one storage, through any of its views.
 struct SavedStorage {
-  struct Saved {
-    c10::TensorImpl* tensor;
-    c10::TensorImpl* base;  // null unless it is a view
-  };
+  Storage* storage = nullptr;
+  tessalloc_tensor named{};
+  std::vector<const Save*> saves;
+  int uses = 0;  // that are under way
 
-  c10::weak_intrusive_ptr<c10::StorageImpl> storage;
-  int device;
-  c10::SmallVector<Saved, 3> saves;
-
-  c10::StorageImpl* target() const { return storage._unsafe_get_target(); }
-  tessalloc_tensor named();
   bool is_idle() const;
 };
 
 // The core calls us inside its lock, so it is never called inside this one.
 struct SavedStorages {
   std::mutex mutex;
-  std::unordered_map<const c10::StorageImpl*, SavedStorage> by_storage;
+  std::unordered_map<Storage*, SavedStorage> by_storage;
 };
 SavedStorages& saved_storages() {
   static auto* const all = new SavedStorages;  // graphs are still freed while the process exits
   return *all;
 }
 
-bool SavedStorage::is_idle() const {
-  // Views come first, because a thread can get from a view to its base and not back.
-  std::map<std::pair<bool, c10::TensorImpl*>, size_t> references;
-  for (const Saved& save : saves) {
-    size_t& count = references[{!save.base, save.tensor}];
-    if (save.base) references[{true, save.base}] += count == 0 ? 2 : 1;  // the view's own, once
-    count += 2;                                                          // PyTorch's and ours
-  }
-  const auto is_ours = [&](const auto& entry) {
-    c10::TensorImpl* tensor = entry.first.second;
-    return is_held_only_by(tensor, tensor_class, entry.second, 0) &&
-           tensor->unsafe_storage().unsafeGetStorageImpl() == target();
-  };
-  return !saves.empty() && std::all_of(references.begin(), references.end(), is_ours) &&
-         is_held_only_by(target(), storage_class, references.size(), 1);
-}
-
 void* idle_address_of_saved(void* name) {
   const auto& saved = *static_cast<SavedStorage*>(name);
   const std::lock_guard lock(saved_storages().mutex);
-  return saved.is_idle() ? address_with_deleter(*saved.target(), block_deleter()) : nullptr;
+  return saved.is_idle() ? address_under(block_deleter(), saved.storage) : nullptr;
 }
 
 void set_address_of_saved(void* name, void* address, int /*on_host*/) {
-  c10::StorageImpl& storage = *static_cast<SavedStorage*>(name)->target();
-  repoint(storage, address, address ? block_deleter() : nullptr);
-  if (address) return allow_access(storage);
-  storage.release_data_and_set_meta_custom_data_ptr_error_msg_(
-      "Tessalloc has offloaded this tensor, since only autograd was holding it. Keep a reference "
-      "to it, or read it as grad_fn._saved_NAME");
+  repoint(static_cast<SavedStorage*>(name)->storage, address, block_deleter());
 }
 
-tessalloc_tensor SavedStorage::named() {
-  static constexpr tessalloc_tensor_access kAccess = {idle_address_of_saved, set_address_of_saved};
-  return {this, &kAccess, device};
-}
+constexpr tessalloc_tensor_access kSavedAccess = {idle_address_of_saved, set_address_of_saved};
 
-tessalloc_stream computing_stream(int device) {
-  return describe(c10::cuda::getCurrentCUDAStream(static_cast<c10::DeviceIndex>(device)));
-}
-
-// One SavedVariable's part in a SavedStorage, which ends when it is called as a deleter.
+// One SavedVariable's part in a SavedStorage.
 class Save {
  public:
-  Save(at::TensorBase tensor, at::TensorBase base)
-      : tensor_(std::move(tensor)), base_(std::move(base)) {}
-
-  void begin(c10::StorageImpl* storage) {
-    {
-      const std::lock_guard lock(saved_storages().mutex);
-      auto& all = saved_storages().by_storage;
-      auto found = all.find(storage);
-      if (found == all.end()) {
-        SavedStorage fresh{tensor_.storage().getWeakStorageImpl(), storage->device().index(), {}};
-        found = all.emplace(storage, std::move(fresh)).first;
-      }
-      SavedStorage& saved = found->second;
-      saved.saves.push_back(
-          {tensor_.unsafeGetTensorImpl(), base_.defined() ? base_.unsafeGetTensorImpl() : nullptr});
-      saved_ = &saved;
-    }
-    const tessalloc_tensor named = saved_->named();
+  Save(Tensor* saved, Tensor* its_base, Storage* storage, size_t bytes)
+      : tensor(saved), base(its_base), of_(join(storage)) {
     // If this fails, the tensor simply stays.
-    tessalloc_note_saved(core, &named, storage->nbytes(), computing_stream(named.device),
-                         is_in_backward());
+    tessalloc_note_saved(allocator(), &of_.named, bytes, computing_stream(of_.named.device),
+                         is_in_backward() ? 1 : 0);
   }
 
-  // Brings the storage back if it has left. It stays for as long as the result is held.
-  [[nodiscard]] at::TensorBase use() const {
-    at::TensorBase held = tensor_;
-    const tessalloc_tensor named = saved_->named();
-    check(tessalloc_use_saved(core, &named, computing_stream(named.device), is_in_backward()));
-    return held;
+  ~Save() {
+    std::unique_lock lock(saved_storages().mutex);
+    of_.saves.erase(std::prev(std::find(of_.saves.rbegin(), of_.saves.rend(), this).base()));
+    if (!of_.saves.empty()) return;
+    const auto last = saved_storages().by_storage.extract(of_.storage);
+    lock.unlock();
+    tessalloc_forget_tensor(allocator(), &last.mapped().named);
   }
 
-  void operator()(void* /*null*/) const {
-    if (!saved_) return;
-    decltype(SavedStorages::by_storage)::node_type last;
-    {
-      const std::lock_guard lock(saved_storages().mutex);
-      auto& saves = saved_->saves;
-      const auto is_this = [&](const auto& save) {
-        return save.tensor == tensor_.unsafeGetTensorImpl();
-      };
-      saves.erase(std::prev(std::find_if(saves.rbegin(), saves.rend(), is_this).base()));
-      if (!saves.empty()) return;
-      last = saved_storages().by_storage.extract(saved_->target());
+  Save(const Save&) = delete;
+  Save& operator=(const Save&) = delete;
+
+  // The storage is on the device for as long as this lives.
+  class Use {
+   public:
+    explicit Use(const Save& save) : of_(save.of_) {
+      count(1);
+      const tessalloc_status status = tessalloc_use_saved(
+          allocator(), &of_.named, computing_stream(of_.named.device), is_in_backward() ? 1 : 0);
+      if (status != TESSALLOC_OK) count(-1);
+      throw_unless_ok(status);
     }
-    const tessalloc_tensor named = saved_->named();
-    tessalloc_forget_tensor(core, &named);
-  }
+    ~Use() { count(-1); }
+    Use(const Use&) = delete;
+    Use& operator=(const Use&) = delete;
+
+   private:
+    void count(int change) {
+      const std::lock_guard lock(saved_storages().mutex);
+      of_.uses += change;
+    }
+
+    SavedStorage& of_;
+  };
+
+  const WeakTensor tensor, base;  // the second is null unless the first is a view
 
  private:
-  at::TensorBase tensor_, base_;
-  SavedStorage* saved_ = nullptr;
+  SavedStorage& join(Storage* storage) {
+    const std::lock_guard lock(saved_storages().mutex);
+    SavedStorage& saved = saved_storages().by_storage[storage];
+    if (saved.saves.empty()) {
+      saved.storage = storage;
+      saved.named = {&saved, &kSavedAccess, device_of(storage)};
+    }
+    saved.saves.push_back(this);
+    return saved;
+  }
+
+  SavedStorage& of_;
 };
 
-Save* save_of(SavedVariable& variable) { return std::get_deleter<Save>(variable.forward_grad); }
+bool SavedStorage::is_idle() const {
+  if (uses > 0 || saves.empty()) return false;
+  // A loop may save one tensor thousands of times, and this spares counting those.
+  for (Tensor* newest : {saves.back()->tensor.get(), saves.back()->base.get()}) {
+    if (newest && is_held_by_python(newest)) return false;
+  }
+  // Views are checked first, because a thread can get from a view to its base and not back.
+  std::array<std::map<Tensor*, References>, 2> views_then_others;
+  auto& [views, others] = views_then_others;
+  for (const Save* save : saves) {
+    Tensor* base = save->base.get();
+    References& own = (base ? views : others)[save->tensor.get()];
+    if (base) {
+      others[base].strong += own.strong == 0 ? 1 : 0;  // each view holds its base once
+      ++others[base].weak;
+    }
+    ++own.strong;
+    ++own.weak;
+  }
+  for (const auto& tensors : views_then_others) {
+    for (const auto& [tensor, expected] : tensors) {
+      if (!is_held_only_by(tensor, expected) || plain_storage_of(tensor) != storage) return false;
+    }
+  }
+  return is_held_only_by(storage, {static_cast<uint32_t>(views.size() + others.size()), 0});
+}
+
+struct Rider {
+  std::unique_ptr<Save> save;
+  void operator()(void* /*null*/) { save.reset(); }
+};
+
+Rider* rider_of(SavedVariable* variable) { return std::get_deleter<Rider>(variable->forward_grad); }
 
 void offer(SavedVariable& variable) {
-  const at::TensorBase& tensor = variable.data;
-  if (!tensor.defined() || variable.forward_grad) return;
-  c10::StorageImpl* storage = plain_storage_of(tensor.unsafeGetTensorImpl());
-  if (!is_worth_moving(storage)) return;
-  at::TensorBase base = tensor.is_view() ? tensor._base() : at::TensorBase();
-  if (base.defined() && plain_storage_of(base.unsafeGetTensorImpl()) != storage) return;
-  variable.forward_grad = std::shared_ptr<void>(nullptr, Save(tensor, std::move(base)));
-  save_of(variable)->begin(storage);
+  Storage* storage = variable.forward_grad ? nullptr : plain_storage_of(variable.data);
+  const size_t bytes = storage ? movable_bytes(storage) : 0;
+  if (bytes == 0) return;
+  Tensor* base = base_of(&variable.data);
+  if (base && plain_storage_of(base) != storage) return;
+  variable.forward_grad = std::shared_ptr<void>(
+      nullptr, Rider{std::make_unique<Save>(variable.data, base, storage, bytes)});
 }
 
-std::atomic<bool> offers_saved{false};
-std::atomic<bool> has_seen_save{false}, has_seen_use{false};
-
-void note_seen(std::atomic<bool>& seen) {
-  if (C10_UNLIKELY(!seen.load(std::memory_order_relaxed))) seen = true;
-}
+std::atomic<bool> offers_saved{false}, has_seen_save{false}, has_seen_use{false};
+thread_local int custom_functions_saving = 0;
 
 // In the Itanium ABI `this` is the first argument, and a smart pointer is passed by its address.
-void (*original_construct)(SavedVariable*, const at::TensorBase&, bool, bool) = nullptr;
-at::TensorBase (*original_unpack)(SavedVariable*, void*) = nullptr;
+void (*original_construct)(SavedVariable*, Tensor* const*, bool, bool) = nullptr;
+Returned (*original_unpack)(SavedVariable*, void*) = nullptr;
 void (*original_register_hooks)(SavedVariable*, void*) = nullptr;
 void (*original_reset_data)(SavedVariable*) = nullptr;
+void (*original_save_variables)(void*) = nullptr;
 
-void construct(SavedVariable* variable, const at::TensorBase& tensor, bool is_output,
-               bool on_view) {
+void construct(SavedVariable* variable, Tensor* const* tensor, bool is_output, bool on_view) {
   original_construct(variable, tensor, is_output, on_view);
-  if (variable->data.is_same(tensor) && !variable->forward_grad) note_seen(has_seen_save);
-  if (offers_saved.load(std::memory_order_relaxed)) offer(*variable);
+  if (!has_seen_save && variable->data == *tensor && !variable->forward_grad) has_seen_save = true;
+  if (offers_saved.load(std::memory_order_relaxed) && custom_functions_saving == 0)
+    offer(*variable);
 }
 
-at::TensorBase unpack(SavedVariable* variable, void* saved_for) {
-  note_seen(has_seen_use);
-  const Save* save = save_of(*variable);
-  const at::TensorBase held = save ? save->use() : at::TensorBase();
+Returned unpack(SavedVariable* variable, void* saved_for) {
+  if (!has_seen_use) has_seen_use = true;
+  std::optional<Save::Use> use;
+  if (const Rider* rider = rider_of(variable)) use.emplace(*rider->save);
   return original_unpack(variable, saved_for);
 }
 
 void register_hooks(SavedVariable* variable, void* hooks) {
-  if (const Save* save = save_of(*variable)) {
-    const at::TensorBase held = save->use();
+  if (const Rider* rider = rider_of(variable)) {
+    // A reference that is not accounted for keeps it in place until the save has ended.
+    const WeakTensor stranger(variable->data);
+    static_cast<void>(Save::Use(*rider->save));
     variable->forward_grad.reset();
   }
   original_register_hooks(variable, hooks);
 }
 
 void reset_data(SavedVariable* variable) {
-  if (save_of(*variable)) variable->forward_grad.reset();
+  if (rider_of(variable)) variable->forward_grad.reset();
   original_reset_data(variable);
 }
 
-template <class Function>
-tessalloc_redirection redirection(const char* prefix, Function* ours, Function*& original) {
-  return {prefix, reinterpret_cast<void*>(ours), reinterpret_cast<void**>(&original)};
+void save_variables(void* context) {
+  const std::unique_ptr<int, void (*)(int*)> saving(&++custom_functions_saving,
+                                                    [](int* count) { --*count; });
+  original_save_variables(context);
 }
 
 bool watch_autograd() {
@@ -239,32 +240,26 @@ bool watch_autograd() {
       redirection("_ZN5torch8autograd13SavedVariable14register_hooksE", register_hooks,
                   original_register_hooks),
       redirection("_ZN5torch8autograd13SavedVariable10reset_dataEv", reset_data,
-                  original_reset_data)};
-  tessalloc_call_at_fork([] { saved_storages().mutex.lock(); },
-                         [] { saved_storages().mutex.unlock(); },
-                         [] { saved_storages().mutex.unlock(); });
+                  original_reset_data),
+      redirection("_ZN5torch8autograd15AutogradContext14save_variablesEv", save_variables,
+                  original_save_variables)};
+  const auto unlock = [] { saved_storages().mutex.unlock(); };
+  tessalloc_call_at_fork([] { saved_storages().mutex.lock(); }, unlock, unlock);
   return tessalloc_redirect("libtorch_cpu", all.data(), all.size()) == TESSALLOC_OK &&
          std::all_of(all.begin(), all.end(), [](const auto& each) { return *each.original; });
 }
 
 }  // namespace
-}  // namespace tessalloc::torch_ext
+}  // namespace tessalloc::cold
 
 int tessalloc_torch_watch_autograd() {
-  static const bool is_watching = tessalloc::torch_ext::watch_autograd();
-  return is_watching;
+  using namespace tessalloc::cold;
+  static const bool is_watching = knows_saved_variable() && watch_autograd();
+  return is_watching ? 1 : 0;
 }
 
 int tessalloc_torch_has_seen_autograd() {
-  return tessalloc::torch_ext::has_seen_save && tessalloc::torch_ext::has_seen_use;
+  return tessalloc::cold::has_seen_save && tessalloc::cold::has_seen_use ? 1 : 0;
 }
 
-void tessalloc_torch_offer_saved(int on) { tessalloc::torch_ext::offers_saved = on != 0; }
-
-#else
-
-int tessalloc_torch_watch_autograd() { return 0; }
-int tessalloc_torch_has_seen_autograd() { return 0; }
-void tessalloc_torch_offer_saved(int /*on*/) {}
-
-#endif
+void tessalloc_torch_offer_saved(int on) { tessalloc::cold::offers_saved = on != 0; }

@@ -147,6 +147,7 @@ class TorchAllocator final : public caching::CUDAAllocator {
   std::atomic<int> device_count_{0};
   std::atomic<bool> enabled_{true};
   bool never_cache_ = false;
+  bool maps_graphs_ = false;  // if the environment asks for expandable segments
   History history_;
   PoolRoutes routes_;
   Uncached uncached_;

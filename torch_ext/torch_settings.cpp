@@ -64,6 +64,7 @@ void TorchAllocator::read_settings() {
     const Parsing parsing;
     caching::CUDAAllocatorConfig::instance();
   }
+  maps_graphs_ = expandable_in_environment() == true;
   plain_.find_memory_saver();
   apply_settings();
   if (maps_ && !expandable_segments() && expandable_in_environment() == false) {

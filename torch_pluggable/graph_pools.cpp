@@ -5,6 +5,7 @@
 #include <list>
 #include <mutex>
 
+#include "pluggable.h"
 #include "torch_abi.h"
 
 namespace tessalloc::pluggable {
@@ -25,7 +26,7 @@ Captures& captures() {
   static auto* const all = new Captures;
   return *all;
 }
-std::atomic<bool> is_any_capture{false};
+std::atomic<bool> is_any_capture{false}, graphs_are_plain{true};
 
 tessalloc_pool to_core(PoolId pool) { return {pool.first, pool.second}; }
 
@@ -69,6 +70,8 @@ tessalloc_pool pool_of(tessalloc_stream stream) {
 void begin_allocating_to_pool(void* /*self*/, int8_t device, PoolId pool,
                               std::function<bool(void*)> takes_stream) {
   check(tessalloc_pool_retain(core, device, to_core(pool), nullptr));
+  check(tessalloc_pool_set_option(core, device, to_core(pool), TESSALLOC_POOL_PLAIN_FIRST,
+                                  graphs_are_plain ? 1 : 0));
   check(tessalloc_pool_open(core, to_core(pool), current_stream(device)));
   const std::lock_guard lock(captures().mutex);
   captures().newest_first.push_front({device, pool, std::move(takes_stream)});
@@ -89,3 +92,5 @@ void release_pool(void* /*self*/, int8_t device, PoolId pool) {
 }
 
 }  // namespace tessalloc::pluggable
+
+void tessalloc_pluggable_map_graphs() { tessalloc::pluggable::graphs_are_plain = false; }

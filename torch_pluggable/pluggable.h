@@ -19,6 +19,8 @@ extern "C" {
 // Returns the name of a function that is missing, or null.
 TESSALLOC_API const char* tessalloc_pluggable_link(const char* torch_library);
 TESSALLOC_API int tessalloc_pluggable_serves_graphs();
+// Gives graphs expandable segments, in place of memory that cudaIpcGetMemHandle can share.
+TESSALLOC_API void tessalloc_pluggable_map_graphs();
 
 // The hooks of CUDAPluggableAllocator.
 TESSALLOC_API void* tessalloc_pluggable_allocate(size_t bytes, int device, void* stream);

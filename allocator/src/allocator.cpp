@@ -73,7 +73,7 @@ void Allocator::set_budgets(const std::string& text) {
   settings_.offload = changed.offload;
   settings_.spill = changed.spill;
   for_each_device([&](Device& open) {
-    open.set_budgets(changed);
+    open.budgets().set(changed);
     if (starts_to_spill) open.check_spill();
   });
 }
@@ -99,7 +99,14 @@ void Allocator::configure(Device& fresh) {
   if (limits_.count(fresh.index())) fresh.set_limit(limits_[fresh.index()]);
   if (!trace_path_.empty()) fresh.start_trace(trace_path_, run_);
   fresh.steps().set_phase(phase_);
-  if (!fresh.has_virtual_memory() && !settings_.switches.plain_segments &&
+  fresh.budgets().share_with([this, &fresh] {
+    size_t taken = 0;
+    for_each_device([&](Device& other) {
+      if (&other != &fresh) taken += other.budgets().pinned() + other.holdings().spilled();
+    });
+    return taken;
+  });
+  if (!fresh.is_paged() && !settings_.switches.plain_segments &&
       !std::exchange(warned_of_plain_segments_, true)) {
     warn(
         "GPU " + std::to_string(fresh.index()) +

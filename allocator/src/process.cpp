@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "allocator.h"
-#include "os/library.h"
-#include "os/preload/retry.h"
+#include "os/capture_watch.h"
 #include "os/this_process.h"
 #include "support/error.h"
 
@@ -52,6 +51,11 @@ class Registry {
     });
   }
 
+  bool is_mapped(Address address) {
+    const MutexGuard guard(mutex_);
+    return any_device([&](Device& device) { return device.access().is_mapped(address); });
+  }
+
   void stop_clocks() {
     const MutexGuard guard(mutex_);
     for (Allocator* allocator : allocators_) {
@@ -87,13 +91,24 @@ bool make_room_for_neighbour(int named, size_t bytes) noexcept {
   }
 }
 
+void explain_ipc(void* address) noexcept {
+  static std::atomic<bool> has_said{false};
+  succeeds([&] {
+    if (Inside::now() || has_said) return;
+    if (!Registry::instance().is_mapped(reinterpret_cast<Address>(address))) return;
+    has_said = true;
+    warn(
+        "cudaIpcGetMemHandle has failed because that memory is mapped with cuMemMap, as under "
+        "expandable_segments:True. Allocate the tensor in a torch.cuda.MemPool, or set "
+        "TESSALLOC_CONF=segments:plain.");
+  });
+}
+
 void attach_to_process() {
   os::call_at_fork([] { Registry::instance().before_fork(); },
                    [] { Registry::instance().after_fork(false); },
                    [] { Registry::instance().after_fork(true); });
-  if (void* attach = os::find_global_symbol("tessalloc_retry_with")) {
-    reinterpret_cast<decltype(&tessalloc_retry_with)>(attach)(&make_room_for_neighbour);
-  }
+  os::serve_wrappers(&make_room_for_neighbour, &explain_ipc);
 }
 
 }  // namespace

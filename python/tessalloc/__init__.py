@@ -79,14 +79,7 @@ def explain(device: int | None = None) -> dict[str, Any]:
     return found
 
 
-def _report_to_the_watchdog() -> None:
-    from tessalloc._training import progress
-    from tessalloc.host import reporter
-
-    reporter.begin(progress.pulse)
-
-
 _aliases.install()
 _saving.allow_in_torch_load()
 if "TESSALLOC_WATCHDOG" in _os_module.environ:
-    _report_to_the_watchdog()
+    _importlib.import_module("tessalloc.host.reporter").begin()

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import importlib
 import importlib.util
+import os
 import re
 import runpy
 import sys
@@ -24,12 +25,14 @@ from tessalloc._support import gpu_side, notices
 from tessalloc._support.errors import TessallocError
 from tessalloc._support.package import packaged
 from tessalloc._training import progress, summary
+from tessalloc.host import malloc
 
 _NOT_INSTALLED = "Paddle is not installed. Run: pip install paddlepaddle-gpu"
 _UNSUPPORTED = "Tessalloc supports Paddle 2.4 to 3, not {}"
 # The data members of phi::Place, as paddle_ext/attach.h copies them.
 _PLACE = [("int8_t", "device"), ("AllocationType", "alloc_type_"), ("size_t", "device_type_id_")]
 _PLACE_HEADER = "include/paddle/phi/common/place.h"
+_REMAPPING_ALLOCATOR = "use_vmm_auto_growth_best_fit_allocator_v2"  # a later Paddle's default
 # Each of these values takes Paddle off the cache that Tessalloc replaces.
 _OTHER_ALLOCATORS = (
     ("allocator_strategy", "naive_best_fit"),
@@ -40,6 +43,7 @@ _OTHER_ALLOCATORS = (
     ("use_stream_safe_cuda_allocator", False),
     ("use_system_allocator", True),
     ("use_virtual_memory_auto_growth", True),
+    (_REMAPPING_ALLOCATOR, True),
 )
 
 
@@ -204,6 +208,10 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
 
     hooks.begin()
     summary.print_at_exit(core.switches(settings))
+    if core.switches(settings).jemalloc and malloc.is_stock():
+        malloc.trim_when_idle()
+    if core.FIT_VARIABLE in os.environ:  # which cannot measure this job, but has to stop it
+        importlib.import_module("tessalloc._training.stopping").stopper()
     if problem:
         _give_up(problem)
     elif _attachment:
@@ -211,7 +219,7 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
 
 
 def _load_adapter(build: Build, settings: str) -> _Attachment:
-    allocator = core.create(settings)
+    allocator = core.create(nccl.protect_captured_collectives(settings))
     core.record_if_asked(allocator)
     # See Note [Attaching to Paddle].
     adapter = libraries.load_globally(packaged("lib/libtessalloc_paddle.so"))
@@ -226,6 +234,7 @@ def _begin_on_gpu(attachment: _Attachment, build: Build) -> None:
     if symbol := attachment.adapter.tessalloc_paddle_missing_symbol():
         _give_up(f"Paddle {build.version} does not export {symbol.decode()}")
         return
+    _prefer_the_cache_that_is_replaced()
     sharing.begin(attachment.adapter)
     progress.report_to(attachment.allocator, "paddle")
     _check_service()
@@ -233,12 +242,21 @@ def _begin_on_gpu(attachment: _Attachment, build: Build) -> None:
     if _obstacle:
         return
     diagnosis.begin(attachment.allocator, attachment.adapter)
-    nccl.protect_captured_collectives(attachment.settings)
+    core.library().tessalloc_watch_captures()
     if build.release >= (3, 0):
         notices.warn_once(
             f"Tessalloc has never been run with a GPU build of Paddle {build.version}, only "
             "checked against its functions. TESSALLOC_CONF=device:off keeps Paddle's own allocator"
         )
+
+
+def _prefer_the_cache_that_is_replaced() -> None:
+    """Unless the user has chosen. Paddle makes its allocators at the first tensor."""
+    import paddle
+
+    flags, flag = paddle.framework.core.globals(), f"FLAGS_{_REMAPPING_ALLOCATOR}"
+    if flag in flags and flag not in os.environ and not is_in_use():
+        flags[flag] = False
 
 
 def _check_service() -> None:

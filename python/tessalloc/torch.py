@@ -60,7 +60,7 @@ def install(**settings: object) -> None:
 def install_at_import() -> None:
     """For `tessalloc run`, whose script has not asked for Tessalloc and can do without it."""
     global _left_to_torch
-    if core.switches().device and route.refusal() is None:
+    if core.switches().device:
         _left_to_torch = _reason_to_stand_back()
     if _left_to_torch is None:
         return install()
@@ -100,8 +100,11 @@ def explain(device: int | None = None) -> dict[str, Any]:
 
 
 def _reason_to_stand_back() -> str | None:
+    refusal = route.refusal()
     import torch
 
+    if refusal:  # unless the user has asked for a route, or `install()` stands back by itself
+        return refusal if torch.version.cuda and route.wanted() == route.AUTO else None
     if torch.cuda.get_allocator_backend() == OTHER_BACKEND:
         return (
             f"PyTorch's settings ask for backend:{OTHER_BACKEND}. For Tessalloc's allocator, take "
@@ -137,19 +140,30 @@ def _install_for_host(settings: str) -> None:
     shim.refusal()  # raises if there is no torch at all
     _host_is_installed = True
     summary.print_at_exit(core.switches(settings))
-    tickets.accept(_receive_ticket)
+    tickets.accept()
     try:
         from tessalloc._adapters.torch import hooks
 
         hooks.begin()
+        _begin_trial_if_asked()
     except (ImportError, AttributeError) as error:
         notices.warn_once(f"steps and epochs cannot be seen in this torch: {error}")
         return
-    if core.switches(settings).jemalloc and malloc.is_stock() and not trial.has_failed():
+    if core.switches(settings).jemalloc and malloc.is_stock():
+        malloc.trim_when_idle()
         try:
-            shim.serve_cpu_tensors()
+            if not trial.has_failed():
+                shim.serve_cpu_tensors()
         except TessallocError as error:
-            notices.warn_once(f"CPU tensors stay on the C library's malloc: {error}")
+            if not covers_children():  # `tessalloc doctor` says it too
+                notices.warn_once(f"CPU tensors stay on the C library's malloc: {error}")
+
+
+def _begin_trial_if_asked() -> None:
+    if core.FIT_VARIABLE in os.environ:
+        from tessalloc._adapters.torch import fitting
+
+        fitting.begin()
 
 
 def _install_for_gpus(settings: str) -> None:
@@ -161,27 +175,25 @@ def _install_for_gpus(settings: str) -> None:
     import torch
 
     replaced = torch.cuda.get_allocator_backend()
-    fresh = core.create(settings)
+    has_nccl = torch.distributed.is_available() and torch.distributed.is_nccl_available()
+    in_force = nccl.protect_captured_collectives(settings) if has_nccl else settings
+    fresh = core.create(in_force)
     core.record_if_asked(fresh)
-    if _switch_to(fresh, chosen, settings):
+    if _switch_to(fresh, chosen, in_force):
         from tessalloc._adapters.torch import diagnosis
 
+        core.library().tessalloc_watch_captures()
         progress.report_to(fresh)
         diagnosis.begin(fresh)
         if _installed_settings is None:
-            tickets.accept(_receive_ticket)
+            tickets.accept()
             if chosen.kind == route.SHIM:
-                tickets.send(receivers_are_covered=covers_children())
+                tickets.send()
                 _complete_settings_text(library)
             _announce(chosen, replaced)
-        if torch.distributed.is_available() and torch.distributed.is_nccl_available():
-            nccl.protect_captured_collectives(settings)
         _installed_settings = settings
         offload.follow_settings()
-        if steps := os.environ.get(core.FIT_VARIABLE):
-            from tessalloc._adapters.torch import fitting
-
-            fitting.begin(int(steps))
+        _begin_trial_if_asked()
         return
     core.library().tessalloc_destroy(fresh)
     if _installed_settings is None:
@@ -240,17 +252,3 @@ def _complete_settings_text(library: Any) -> None:
 
     if hasattr(torch._C, name):
         setattr(torch._C, name, settings_text)
-
-
-def _receive_ticket(ticket: bytes) -> bytes:
-    """Pickles name this function. A spawned child does not repeat the `install()` under its
-    parent's `__main__` guard, so this does."""
-    try:
-        if not is_installed():
-            if _left_to_torch or not core.switches().device:
-                reason = _left_to_torch or "TESSALLOC_CONF has device:off"
-                raise TessallocError(f"it is off in this process, since {reason}")
-            _install_for_gpus("")
-    except TessallocError as error:
-        raise TessallocError(f"{tickets.CAUSE}: {error}. {tickets.SENDERS_CURE}") from None
-    return ticket

@@ -5,6 +5,7 @@ import ctypes
 import os
 import traceback
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import torch
 
@@ -15,11 +16,31 @@ _captured: list[object] = []  # a graph may call them at any time
 
 begin_operator = simgpu.controls().simgpu_begin_operator
 end_operator = simgpu.controls().simgpu_end_operator
+*_GIL_FUNCTIONS, _CALL_WITHOUT_GIL = (
+    ctypes.cast(each, ctypes.c_void_p).value
+    for each in (
+        ctypes.pythonapi.PyEval_SaveThread,
+        ctypes.pythonapi.PyEval_RestoreThread,
+        simgpu.controls().simgpu_call_without_gil,
+    )
+)
 _launch = simgpu.controls().simgpu_launch_operator
 _launch.argtypes = [
     *(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p),
     *(ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p),
 ]
+
+
+def without_gil(kernel: Any) -> Callable[..., Any]:
+    """Calls what `torch.library.get_kernel` gave, whose own `call_boxed` holds the GIL.
+
+    That object is a copy, which starts with the kernel's functor and its boxed function.
+    """
+    words = (ctypes.c_void_p * 2).from_address(ctypes.c_size_t.from_address(id(kernel) + 16).value)
+    original = (ctypes.c_void_p * 4)(*words, *_GIL_FUNCTIONS)
+    words[:] = ctypes.addressof(original), _CALL_WITHOUT_GIL
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object((kernel, original)))  # it cannot be destroyed now
+    return kernel.call_boxed
 
 
 def launch(

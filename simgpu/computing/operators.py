@@ -278,7 +278,8 @@ def _replace(names: list[str]) -> None:
                 continue
             if not _libraries or _libraries[-1].ns != namespace:
                 _libraries.append(torch.library.Library(namespace, "IMPL"))
-            ours = _Operator(overload, torch.library.get_kernel(overload, "CUDA").call_boxed)
+            kernel = machine.without_gil(torch.library.get_kernel(overload, "CUDA"))
+            ours = _Operator(overload, kernel)
             _libraries[-1].impl(overload, ours, "CUDA", with_keyset=True, allow_override=True)
 
 

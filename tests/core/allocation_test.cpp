@@ -58,15 +58,16 @@ TEST_F(Allocation, BadArgumentsAreNamed) {
   EXPECT_STREQ(tessalloc_last_error(), "allocator is null");
 }
 
-TEST_F(Allocation, AHopelessRequestTouchesNothing) {
+TEST_F(Allocation, AHopelessRequestLeavesTheCacheAlone) {
   start();
   drop(make(100 * kMiB));
-  const size_t calls = simgpu_memory_calls();
+  const auto mapping_calls = [] { return simgpu_memory_calls() - simgpu_calls("cuMemAlloc"); };
+  const size_t calls = mapping_calls();
   for (const size_t bytes : {256 * kMiB + 1, kLargestSize, std::numeric_limits<size_t>::max()}) {
     EXPECT_EQ(try_allocate(bytes), TESSALLOC_OUT_OF_MEMORY);
     EXPECT_THAT(tessalloc_last_error(), StartsWith("CUDA out of memory. Tried to allocate "));
   }
-  EXPECT_EQ(simgpu_memory_calls(), calls);
+  EXPECT_EQ(mapping_calls(), calls);
   EXPECT_EQ(reserved(), 100 * kMiB);
   EXPECT_EQ(stats().ooms, 3);
 }

@@ -12,6 +12,7 @@
 #include "system.h"
 #include "tessalloc/inspect.h"
 #include "tessalloc/sharing.h"
+#include "tessalloc/training.h"
 
 namespace tessalloc {
 
@@ -98,6 +99,9 @@ class AllocatorTest : public testing::Test {
     if (text.find("release_after") == std::string::npos) text += ",release_after:off";
     ASSERT_EQ(tessalloc_create(text.c_str(), &allocator), TESSALLOC_OK) << tessalloc_last_error();
   }
+
+  // The peak of a job's start is its claim, which is never released. It ends with the first step.
+  void end_start() const { ASSERT_EQ(tessalloc_end_step(allocator, 0, nullptr), TESSALLOC_OK); }
 
   tessalloc_status try_allocate(size_t bytes, tessalloc_stream stream = kDefaultStream) const {
     void* pointer = nullptr;

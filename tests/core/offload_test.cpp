@@ -44,9 +44,9 @@ TEST_F(Offload, AWarmStepSendsEarlyAndASmallerOneSendsNothing) {
   expect_nothing_left();
 }
 
-TEST_F(Offload, AJobMayFitThanksToTheHeadroomButOneThatOffloadsLeavesItFree) {
+TEST_F(Offload, TheHeadroomIsTakenOnlyWhenNothingCanLeave) {
   begin("offload:256MiB,headroom:4MiB");
-  auto saved = forward(16, 2 * kMiB);
+  auto saved = forward(14, 2 * kMiB);
   EXPECT_EQ(figures().offload_sent_bytes, 0);
   for (int i = 0; i < 4; ++i) {
     saved.push_back(&save(compute(2 * kMiB)));
@@ -196,8 +196,16 @@ TEST_F(Offload, AGraphThatIsDroppedInAnyPlaceLeaksNothing) {
   }
 }
 
-TEST_F(Offload, AFailedCopyOrAFullHostLosesNothing) {
-  for (const char* call : {"cuMemHostAlloc", "cuMemcpyAsync", "cuStreamWaitEvent"}) {
+TEST_F(Offload, GoesOnInPageableMemoryWhenNoMoreCanBePinned) {
+  begin();
+  simgpu_fail("cuMemHostAlloc", 0, SIZE_MAX, CUDA_ERROR_OUT_OF_MEMORY);
+  EXPECT_EQ(step(24, 2 * kMiB), 16 * kMiB);
+  simgpu_stop_failing();
+  expect_nothing_left();
+}
+
+TEST_F(Offload, AFailedCopyLosesNothing) {
+  for (const char* call : {"cuMemcpyAsync", "cuStreamWaitEvent"}) {
     begin();
     auto saved = forward(16, 2 * kMiB);
     simgpu_fail(call, 0, SIZE_MAX, CUDA_ERROR_OUT_OF_MEMORY);

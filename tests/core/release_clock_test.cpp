@@ -41,6 +41,7 @@ class Server : public AllocatorTest {
   void begin(const char* settings = nullptr) {
     start(kGiB, settings);
     weights = make(kWeights);
+    end_start();
   }
 
   // Both blocks are used on a second stream, so they stay active until someone asks about it.
@@ -80,6 +81,28 @@ class Server : public AllocatorTest {
   Tensor weights;
   std::optional<tessalloc_stream> copier;
 };
+
+TEST_F(Server, WhatIsClaimedAtTheStartStaysUntilTheCacheIsEmptied) {
+  const std::array<std::function<void()>, 2> period_ends = {
+      [this] { pass(1); }, [this] { tessalloc_end_epoch(allocator); }};
+  for (const auto& end_period : period_ends) {
+    start(kGiB);
+    drop(make(500 * kMiB));
+    for (size_t period = 0; period < 6 * kDelay; ++period) {
+      if (period > 2 * kDelay) answer(period == 3 * kDelay ? 900 * kMiB : 16 * kMiB, kMiB);
+      end_period();
+    }
+    EXPECT_GE(reserved(), 500 * kMiB);
+    EXPECT_LE(reserved(), 560 * kMiB);
+    ASSERT_EQ(tessalloc_empty_cache(allocator), TESSALLOC_OK);
+    answer(400 * kMiB, kMiB);
+    for (size_t period = 0; period < 20 * kDelay; ++period) {
+      answer_short_prompt();
+      end_period();
+    }
+    EXPECT_LE(reserved(), 40 * kMiB);
+  }
+}
 
 TEST_F(Server, AnIdleProcessGivesThePeakBackAfterTheDelay) {
   for (const char* settings : {"", "segments:plain"}) {
@@ -283,6 +306,7 @@ class Decoder : public AllocatorTest {
   void begin(size_t weights) {
     start(80 * kGiB);
     take(weights);
+    end_start();
     fill_cache();
     decode(60);
     ASSERT_GT(earned(), 100 * kMiB);

@@ -134,6 +134,7 @@ TEST_F(StreamRule, AGreenContextsReaderCounts) {
 TEST_F(StreamRule, AnEpochsReleaseIsPostponedAndThenMade) {
   for (const char* settings : {"", "segments:plain"}) {
     start_busy(4 * kGiB, settings);
+    epoch(8 * kMiB);  // what comes later is no claim
     epoch(2 * kGiB);
     pin_briefly(64 * kMiB);
     finish_all();
@@ -152,6 +153,7 @@ TEST_F(StreamRule, AnEpochsReleaseIsPostponedAndThenMade) {
 
 TEST_F(StreamRule, ADeviceThatIsAlwaysAStepBehindStillReleases) {
   start_busy(4 * kGiB);
+  epoch(8 * kMiB);  // what comes later is no claim
   epoch(2 * kGiB);
   for (int i = 0; i < 6; ++i) {
     simgpu_end_step();

@@ -58,9 +58,15 @@ typedef enum tessalloc_summary {
   TESSALLOC_SUMMARY_AUTO = 2
 } tessalloc_summary;
 
+typedef enum tessalloc_jemalloc {
+  TESSALLOC_JEMALLOC_OFF = 0,
+  TESSALLOC_JEMALLOC_TENSORS = 1,
+  TESSALLOC_JEMALLOC_ALL = 2 /* in place of the C library's malloc */
+} tessalloc_jemalloc;
+
 /* The settings that a launcher or a framework's adapter acts on; docs/settings.md explains them. */
 typedef struct tessalloc_switches {
-  int device, jemalloc, pinned, watchdog;
+  int device, jemalloc /* a tessalloc_jemalloc */, pinned, watchdog;
   double stall_seconds;
   uint64_t host_limit; /* 0 for none */
   int summary;         /* a tessalloc_summary */

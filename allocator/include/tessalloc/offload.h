@@ -50,9 +50,15 @@ TESSALLOC_API tessalloc_status tessalloc_use_saved(tessalloc_allocator* allocato
                                                    tessalloc_stream stream, int in_backward);
 
 /* A storage holds an optimizer's state. While it is idle it may be parked: it then has an address
- * in pinned memory, which kernels can use too, though slowly. */
+ * in pinned memory, which kernels can use too, though slowly. It stays where it is once a CUDA
+ * graph has been captured in its life. */
 TESSALLOC_API tessalloc_status tessalloc_note_state(tessalloc_allocator* allocator,
                                                     const tessalloc_tensor* tensor);
+
+/* Waits until no thread is moving any state, and says whether some is parked. After that,
+ * `idle_address` is asked anew before a tensor moves. */
+TESSALLOC_API tessalloc_status tessalloc_await_state(tessalloc_allocator* allocator,
+                                                     int* is_any_parked);
 
 /* Brings these back if they are parked and idle, as long as `keep_free` bytes of their device stay
  * free. It waits for the device if it moves any. */

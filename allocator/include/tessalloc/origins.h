@@ -14,12 +14,21 @@ typedef struct tessalloc_interpreter {
   void* (*thread_state)(void);            /* PyGILState_GetThisThreadState. NULL reads no frames */
   int (*line_of)(void* code, int offset); /* PyCode_Addr2Line */
   int (*holds_gil)(void);                 /* PyGILState_Check */
-  /* Runs on a thread of its own before a request is refused, and collects dead cycles if
-   * tessalloc_begin_collecting says that the request still waits. It may be NULL. */
-  void (*collect)(int device);
-  /* Gets a warning of growth outside every lock, in place of stderr. If it returns 0, the warning
-   * may come again. It may be NULL. */
-  int (*warn_of_growth)(int device, const char* text);
+  /* For collecting dead cycles: gc.collect, which may be NULL, and sys.getallocatedblocks. */
+  void *collect, *count_blocks;
+  uint64_t main_thread;
+  int64_t collects_in_requests;
+  uint64_t (*this_thread)(void);                                    /* PyThread_get_thread_ident */
+  int (*take_gil)(void);                                            /* PyGILState_Ensure */
+  void (*give_gil)(int state);                                      /* PyGILState_Release */
+  void* (*call)(void* function);                                    /* PyObject_CallNoArgs */
+  double (*as_double)(void* number);                                /* PyLong_AsDouble */
+  void (*release)(void* object);                                    /* Py_DecRef */
+  int (*check_signals)(void);                                       /* PyErr_CheckSignals */
+  void* (*error_occurred)(void);                                    /* PyErr_Occurred */
+  void (*fetch_error)(void** type, void** value, void** traceback); /* PyErr_Fetch */
+  void (*restore_error)(void* type, void* value, void* traceback);  /* PyErr_Restore */
+  int (*add_pending_call)(int (*function)(void*), void* argument);  /* Py_AddPendingCall */
   void* code_type;
   void* module_call; /* the code of a method that runs a module, its first argument */
   int64_t frame_in_state;
@@ -34,8 +43,17 @@ typedef struct tessalloc_interpreter {
 TESSALLOC_API tessalloc_status tessalloc_set_interpreter(tessalloc_allocator* allocator,
                                                          const tessalloc_interpreter* interpreter);
 
-/* For the `collect` function. It returns 0 if the request has stopped waiting. */
-TESSALLOC_API int tessalloc_begin_collecting(void);
+/* Between two operators, collects dead cycles if that is safe and cheap enough. With
+ * `only_if_short`, the live bytes must also have risen so far that the next step may not fit. */
+TESSALLOC_API tessalloc_status tessalloc_collect_cycles(tessalloc_allocator* allocator, int device,
+                                                        int only_if_short, size_t* freed);
+
+/* While an interpreter is set, a warning of growth is not printed but kept for this call, which
+ * returns NULL if there is none. The text is valid until this thread's next call. One that is
+ * withdrawn may come again. */
+TESSALLOC_API const char* tessalloc_take_warning(tessalloc_allocator* allocator, int* device);
+TESSALLOC_API tessalloc_status tessalloc_withdraw_warning(tessalloc_allocator* allocator,
+                                                          int device);
 
 enum {
   TESSALLOC_SAMPLED = 1, /* it stands for `sample_bytes` of small blocks */

@@ -15,6 +15,10 @@ typedef struct tessalloc_driver_info {
   int can_capture;
 } tessalloc_driver_info;
 
+/* Loads the driver without starting it, and from then on sees the captures of other libraries. The
+ * first request does this too, but by then more of them may have looked the driver's calls up. */
+TESSALLOC_API tessalloc_status tessalloc_watch_captures(void);
+
 /* These two start no context, but a fork cannot use CUDA after them. */
 TESSALLOC_API tessalloc_status tessalloc_get_driver_info(tessalloc_driver_info* out,
                                                          size_t out_size);

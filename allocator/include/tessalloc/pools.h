@@ -26,9 +26,11 @@ typedef struct tessalloc_source {
 } tessalloc_source;
 
 typedef enum tessalloc_pool_option {
-  TESSALLOC_POOL_PLAIN = 1,     /* grows by cuMemAlloc, not by mapping */
-  TESSALLOC_POOL_NO_SPLIT = 2,  /* each block has a plain segment to itself */
-  TESSALLOC_POOL_USE_ON_OOM = 4 /* its free blocks are the last resort of other requests */
+  TESSALLOC_POOL_PLAIN = 1,      /* grows by cuMemAlloc, not by mapping */
+  TESSALLOC_POOL_NO_SPLIT = 2,   /* each block has a plain segment to itself */
+  TESSALLOC_POOL_USE_ON_OOM = 4, /* its free blocks are the last resort of other requests */
+  /* As TESSALLOC_POOL_PLAIN, until that wastes much or the device has no room for it. */
+  TESSALLOC_POOL_PLAIN_FIRST = 8
 } tessalloc_pool_option;
 
 /* Adds a user to the pool, which is made first if need be. Only then may `source` be non-NULL. */

@@ -51,6 +51,15 @@ tessalloc_status tessalloc_note_state(tessalloc_allocator* allocator,
   return unless_abandoned(allocator, [&] { offloader_of(allocator, tensor).note_state(*tensor); });
 }
 
+tessalloc_status tessalloc_await_state(tessalloc_allocator* allocator, int* is_any_parked) {
+  if (is_any_parked) *is_any_parked = 0;
+  return unless_abandoned(allocator, [&] {
+    checked(allocator).for_each_device([&](Device& open) {
+      if (open.offloader().has_parked_state()) required(is_any_parked, "is_any_parked") = 1;
+    });
+  });
+}
+
 tessalloc_status tessalloc_use_state(tessalloc_allocator* allocator,
                                      const tessalloc_tensor* tensors, size_t count,
                                      size_t keep_free) {

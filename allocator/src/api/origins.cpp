@@ -4,7 +4,6 @@
 #include <string>
 
 #include "api/handle.h"
-#include "origins/collection.h"
 
 using namespace tessalloc;
 
@@ -13,7 +12,31 @@ tessalloc_status tessalloc_set_interpreter(tessalloc_allocator* allocator,
   return unless_abandoned(allocator, [&] { allocator->hooks().set_interpreter(interpreter); });
 }
 
-int tessalloc_begin_collecting() { return begin_collecting() ? 1 : 0; }
+tessalloc_status tessalloc_collect_cycles(tessalloc_allocator* allocator, int device,
+                                          int only_if_short, size_t* freed) {
+  if (freed) *freed = 0;
+  return if_open(allocator, device, [&](Device& open) {
+    required(freed, "freed") =
+        only_if_short ? open.cycles().at_safe_point() : open.cycles().collect();
+  });
+}
+
+const char* tessalloc_take_warning(tessalloc_allocator* allocator, int* device) {
+  thread_local std::string text;
+  text.clear();
+  unless_abandoned(allocator, [&] {
+    checked(allocator).any_device([&](Device& open) {
+      required(device, "device") = open.index();
+      text = open.steps().take_warning();
+      return !text.empty();
+    });
+  });
+  return text.empty() ? nullptr : text.c_str();
+}
+
+tessalloc_status tessalloc_withdraw_warning(tessalloc_allocator* allocator, int device) {
+  return if_open(allocator, device, [](Device& open) { open.steps().withdraw_warning(); });
+}
 
 tessalloc_status tessalloc_get_situation(tessalloc_allocator* allocator, int device, int at_refusal,
                                          tessalloc_situation* out, tessalloc_live_block* blocks,

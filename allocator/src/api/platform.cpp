@@ -4,6 +4,7 @@
 
 #include "api/boundary.h"
 #include "driver/cuda_library.h"
+#include "os/capture_watch.h"
 #include "os/library.h"
 #include "os/relink.h"
 #include "os/this_process.h"
@@ -40,6 +41,13 @@ const tessalloc_redirection* redirection_of(const char* name) {
 }
 
 }  // namespace
+
+tessalloc_status tessalloc_watch_captures() {
+  return guarded([] {
+    cuda::find_function("cuInit");
+    os::watch_captures();
+  });
+}
 
 tessalloc_status tessalloc_get_driver_info(tessalloc_driver_info* out, size_t out_size) {
   return guarded([&] {

@@ -7,7 +7,7 @@ using namespace tessalloc;
 namespace {
 
 void check_name(tessalloc_pool pool) {
-  if (same(pool, kStrayPool))
+  if (pool.first == kForeignPool || same(pool, kOverflowPool))
     throw Error(TESSALLOC_INVALID_ARGUMENT, "that pool's name is reserved");
 }
 

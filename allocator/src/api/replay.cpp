@@ -17,7 +17,7 @@ class Replay {
   Replay(const Settings& settings, size_t capacity, size_t pending_steps,
          const tessalloc_replay_costs& costs)
       : driver_(capacity, pending_steps, costs),
-        gpu_{driver_, Captures(&gate_)},
+        gpu_{driver_, Captures({&gate_, true})},
         device_(0, gpu_, hooks_, settings) {}
 
   Device& device() { return device_; }

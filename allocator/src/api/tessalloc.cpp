@@ -61,6 +61,7 @@ tessalloc_status tessalloc_empty_cache(tessalloc_allocator* allocator) {
   return guarded([&] {
     checked(allocator).for_each_device([](Device& device) {
       device.release().empty_cache();
+      device.steps().give_up_claim();
       device.offloader().unpin_idle();
     });
   });

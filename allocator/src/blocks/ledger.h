@@ -94,6 +94,7 @@ class Ledger {
   size_t provided_peak() const { return std::max(provided_peak_, recent_peak_); }
   void provide_for(size_t peak) {
     look_peak_ = std::max(look_peak_, recent_peak_);
+    safe_point_peak_ = std::max(safe_point_peak_, recent_peak_);
     step_peak_ = std::max(step_peak_, std::exchange(recent_peak_, common_bytes()));
     provided_peak_ = peak;
   }
@@ -104,6 +105,25 @@ class Ledger {
   size_t take_look_peak() {
     provide_for(provided_peak());
     return std::exchange(look_peak_, 0);
+  }
+
+  size_t take_safe_point_peak() {
+    provide_for(provided_peak());
+    return std::exchange(safe_point_peak_, 0) + private_bytes_;
+  }
+
+  // Before each block is handed out, so that `may_be_in_graph` can tell which are younger.
+  void note_captures(const Captures& captures) REQUIRES(block_lock) {
+    const uint64_t begun = captures.ever_seen();
+    const bool is_under_way = captures.is_any_seen();
+    if (begun == captures_begun_ && !is_under_way) return;
+    captures_begun_ = begun;
+    first_after_captures_ = journal_.allocations() + (is_under_way ? 1 : 0);
+  }
+  // Whether a capture has been under way in its life. Nothing tells which blocks a graph uses.
+  bool may_be_in_graph(const Block& block, const Captures& captures) REQUIRES(block_lock) {
+    note_captures(captures);
+    return block.number < first_after_captures_;
   }
 
   // Of offloaded tensors, which have no block. The demand is these and the allocated bytes.
@@ -151,10 +171,12 @@ class Ledger {
   size_t away_bytes_ = 0, demand_peak_ = 0;
   size_t idle_loan_size_ = 0;
   size_t private_bytes_ = 0;
-  size_t recent_peak_ = 0;  // counts towards each of the next three
+  size_t recent_peak_ = 0;  // counts towards each of the next four
   size_t provided_peak_ = 0;
   size_t step_peak_ = 0;
   size_t look_peak_ = 0;
+  size_t safe_point_peak_ = 0;
+  uint64_t captures_begun_ = 0, first_after_captures_ = 0;
 };
 
 }  // namespace tessalloc

@@ -17,6 +17,11 @@ void Access::stop_remapping() {
   memory_.stop_remapping();
 }
 
+bool Access::is_mapped(Address address) {
+  const GrowthGuard growing(locks_.growth);
+  return !mapper_.extents(address, address + 1).empty();
+}
+
 size_t Access::mark_exported(Address address) {
   const BlockGuard guard(locks_.blocks);
   Block* block = ledger_.find(address);

@@ -27,6 +27,7 @@ class Access {
         is_exportable_(is_exportable) {}
 
   void allow_peer(int peer) EXCLUDES(growth_lock, block_lock);
+  bool is_mapped(Address address) EXCLUDES(growth_lock, block_lock);
   void stop_remapping() EXCLUDES(growth_lock, block_lock);
 
   // Nothing if no live block starts at the address.

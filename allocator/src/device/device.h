@@ -18,14 +18,14 @@ class Device {
   Device(int index, Gpu& gpu, const Hooks& hooks, const Settings& settings);
 
   int index() const { return index_; }
-  bool has_virtual_memory() const { return traits_.granularity != 0; }
+  bool is_paged() const { return traits_.granularity != 0; }
 
   // Call these two before the first request, if at all.
   void start_trace(const std::string& path, uint64_t run);
   void check_spill() { spill_.check(gpu_.driver, traits_.granularity); }
 
   void set_limit(size_t bytes) { holdings_.set_limit(bytes); }
-  void set_budgets(const Settings& settings) { budgets_.set(settings); }
+  HostBudgets& budgets() { return budgets_; }
 
   Gpu& gpu() { return gpu_; }
   DeviceWarnings& warnings() { return warnings_; }
@@ -40,6 +40,7 @@ class Device {
   Access& access() { return access_; }
   Inspector& inspector() { return inspector_; }
   Refusals& refusals() { return refusals_; }
+  CycleWatch& cycles() { return cycles_; }
 
  private:
   // The offloader is the one part that needs a later one, the supplier, which in turn needs it.
@@ -48,7 +49,6 @@ class Device {
   const int index_;
   Gpu& gpu_;
   const DeviceTraits traits_;
-  const size_t granularity_;  // 0 if segments are plain
 
   DeviceLocks locks_;
   DeviceWarnings warnings_;
@@ -65,6 +65,7 @@ class Device {
   PlainSource plain_;
   CommonMemory memory_;
   PoolSet pools_;
+  ForeignCaptures foreign_;
   Imports imports_;
   Exports exports_;
 
@@ -77,6 +78,7 @@ class Device {
   JobSteps steps_;
   SpillPolicy spill_;
   Refusals refusals_;
+  CycleWatch cycles_;
   Supplier supplier_;
 
   Requests requests_;

@@ -23,10 +23,13 @@ class Headroom {
   enum Occasion : uint8_t { kAllocation, kFree };
 
   Headroom(const Settings& settings, size_t device_bytes)
-      : bytes_(settings.headroom.value_or(
-            std::min(round_down(device_bytes / kDeviceShare, 2 * kMiB), kLargestAutomatic))) {}
+      : bytes_(settings.headroom.value_or(share_of(device_bytes, kDeviceShare))),
+        beside_host_(settings.headroom.value_or(share_of(device_bytes, kShareBesideHost))) {}
 
   size_t bytes() const { return bytes_; }
+  // What a job leaves that may offload or spill. It fills the device for good, and early, before
+  // cuBLAS has its handle or the backward pass its kernels.
+  size_t beside_host() const { return beside_host_; }
   size_t owed() const REQUIRES(block_lock) { return owed_; }
 
   // Counts a call. `spare` is what is reserved beyond the live bytes and their slack.
@@ -56,12 +59,16 @@ class Headroom {
   }
 
  private:
-  static constexpr size_t kDeviceShare = 128;
+  static size_t share_of(size_t device_bytes, size_t parts) {
+    return std::min(round_down(device_bytes / parts, 2 * kMiB), kLargestAutomatic);
+  }
+
+  static constexpr size_t kDeviceShare = 128, kShareBesideHost = 32;
   static constexpr size_t kLargestAutomatic = 512 * kMiB;
   static constexpr uint64_t kFirstPatience = 16384;  // some steps of a large model
   static constexpr uint64_t kPatienceFactor = 8;
 
-  const size_t bytes_;
+  const size_t bytes_, beside_host_;
   size_t owed_ GUARDED_BY(block_lock) = 0;
   bool repaid_ GUARDED_BY(block_lock) = false;
   uint64_t patience_ GUARDED_BY(block_lock) = 0;

@@ -4,6 +4,7 @@ namespace tessalloc {
 
 void Reclaimer::gather(const Stream* caller, bool urgent) {
   const BlockGuard guard(lock_);
+  foreign_.release_ended();
   streams_.refresh(caller, urgent);
   for (Block* block : pools_.take_unheld()) ledger_.let_go(block);
   ledger_.recycle_finished(SIZE_MAX);
@@ -12,7 +13,13 @@ void Reclaimer::gather(const Stream* caller, bool urgent) {
 
 void Reclaimer::gather_and_release_pools(const Stream* caller) {
   gather(caller, true);
-  if (!work_.in_capture(caller)) pools_.release_abandoned();
+  if (pools_.any_abandoned_memory() ? may_free_plain(caller) : !work_.in_capture(caller)) {
+    pools_.release_abandoned();
+  }
+}
+
+bool Reclaimer::may_free_plain(const Stream* caller) {
+  return !work_.in_capture(caller) && (!Impatience::now() || work_.drain());
 }
 
 std::optional<Progress::Awaited> Reclaimer::oldest_fence() {
@@ -24,8 +31,7 @@ std::optional<Progress::Awaited> Reclaimer::oldest_fence() {
 
 bool Reclaimer::wait_for_oldest_fence() {
   const auto fence = oldest_fence();
-  if (fence) work_.wait_for(*fence);
-  return fence.has_value();
+  return fence && work_.wait_for(*fence);
 }
 
 std::vector<Progress*> Reclaimer::unfinished(const Stream* caller) {

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "blocks/ledger.h"
-#include "pools/pool_set.h"
+#include "pools/foreign_captures.h"
 #include "streams/pending_work.h"
 
 namespace tessalloc {
@@ -11,21 +11,25 @@ namespace tessalloc {
 class Reclaimer {
  public:
   Reclaimer(BlockLock& lock, StreamSet& streams, PendingWork& work, Ledger& ledger, Arenas& arenas,
-            PoolSet& pools)
+            PoolSet& pools, ForeignCaptures& foreign)
       : lock_(lock),
         streams_(streams),
         work_(work),
         ledger_(ledger),
         arenas_(arenas),
-        pools_(pools) {}
+        pools_(pools),
+        foreign_(foreign) {}
 
   // These two wait for nothing. The second also gives back the memory of abandoned pools.
   void gather(const Stream* caller, bool urgent) EXCLUDES(block_lock);
   void gather_and_release_pools(const Stream* caller) REQUIRES(growth_lock) EXCLUDES(block_lock);
 
+  // Whether cuMemFree may be called, which waits for the whole device with no time limit.
+  bool may_free_plain(const Stream* caller) EXCLUDES(block_lock);
+
   // The rest wait; see Note [Waits] for who may call them.
 
-  // For the oldest fence that memory is waiting for. False if there is none.
+  // For the oldest fence that memory is waiting for. False if there is none, or if it gave up.
   bool wait_for_oldest_fence() EXCLUDES(block_lock);
   // For all that is freed, and for destroyed graphs. While a capture may be under way, it reaches
   // only what was fenced before.
@@ -43,6 +47,7 @@ class Reclaimer {
   Ledger& ledger_ GUARDED_BY(block_lock);
   Arenas& arenas_ GUARDED_BY(block_lock);
   PoolSet& pools_;
+  ForeignCaptures& foreign_;
 };
 
 }  // namespace tessalloc

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <sstream>
 
-#include "origins/collection.h"
 #include "support/error.h"
 
 namespace tessalloc {
@@ -13,20 +12,12 @@ size_t Refusals::allocated_bytes() {
   return ledger_.allocated_bytes();
 }
 
-bool Refusals::collect_garbage(size_t bytes) {
-  const tessalloc_interpreter* python = journal_.interpreter();
-  if (!python || !python->collect || python->holds_gil() || Inside::now()) return false;
-  if (captures_.is_any_seen() || captures_.is_any_announced()) return false;
-  const size_t before = allocated_bytes();
-  if (bytes > holdings_.reserved() + holdings_.free_on_device()) return false;
-  return collect_on_another_thread(python->collect, device_) && allocated_bytes() < before;
-}
-
 void Refusals::throw_out_of_memory(size_t bytes, const std::string& cause, bool common) {
   const size_t available = holdings_.free_on_device();
   const GrowthGuard growing(locks_.growth);
   Refusal refusal = gather_facts(bytes, available);
   refusal.can_spill = common && memory_.is_paged();
+  refusal.headroom_of_spill = headroom_of_spill_;
   std::string text = describe(refusal, bytes, available);
   if (!cause.empty()) text += ' ' + cause + '.';
   throw Error(TESSALLOC_OUT_OF_MEMORY, text + judge(refusal, bytes).text);

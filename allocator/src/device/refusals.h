@@ -19,7 +19,7 @@ class Refusals {
  public:
   Refusals(int device, DeviceLocks& locks, const Captures& captures, Journal& journal,
            Ledger& ledger, Holdings& holdings, Tallies& tallies, CommonMemory& memory,
-           PoolSet& pools, JobSteps& steps)
+           PoolSet& pools, JobSteps& steps, size_t headroom_of_spill)
       : device_(device),
         locks_(locks),
         captures_(captures),
@@ -29,10 +29,8 @@ class Refusals {
         tallies_(tallies),
         memory_(memory),
         pools_(pools),
-        steps_(steps) {}
-
-  // Before a refusal. Returns whether memory was freed. See Note [Collecting for a request].
-  bool collect_garbage(size_t bytes) EXCLUDES(growth_lock, block_lock);
+        steps_(steps),
+        headroom_of_spill_(headroom_of_spill) {}
 
   // `cause` may be empty. A request that is not `common` is a pool's, or too large for any memory.
   [[noreturn]] void throw_out_of_memory(size_t bytes, const std::string& cause, bool common = false)
@@ -63,6 +61,7 @@ class Refusals {
   CommonMemory& memory_;
   PoolSet& pools_;
   JobSteps& steps_;
+  const size_t headroom_of_spill_;
   tessalloc_verdict verdict_ GUARDED_BY(block_lock) = TESSALLOC_NO_VERDICT;
   std::shared_ptr<const Situation> latest_ GUARDED_BY(block_lock);
 };

@@ -49,12 +49,17 @@ void Requests::repay_loans() {
 
 Address Requests::allocate(size_t bytes, tessalloc_stream stream) {
   if (bytes > kLargestSize) refusals_.throw_out_of_memory(bytes, "");
+  if (Gpu& gpu = streams_.home(); gpu.captures.may_include(stream.handle)) {
+    const tessalloc_pool pool = foreign_.pool_for(gpu, stream.handle);
+    if (!same(pool, kNoPool)) return allocate_in_pool(pool, bytes, stream);
+  }
   Stream* owner = nullptr;
   Address address = 0;
   {
     const BlockGuard guard(locks_.blocks);
     owner = &streams_.get(stream);
     if (!ledger_.deferred().empty()) ledger_.recycle_finished();
+    ledger_.note_captures(streams_.home().captures);
     ledger_.prepare_to_hand_out();
     if (Block* block = take_cached(round_up(bytes, kAlignment), *owner)) {
       address = ledger_.hand_out(block, bytes);
@@ -120,14 +125,40 @@ Address Requests::allocate_at(tessalloc_pool pool, Address address, size_t bytes
   throw Error(TESSALLOC_INVALID_ARGUMENT, text.str());
 }
 
-inline bool Requests::let_go(Block* block) {
-  const bool in_graph = streams_.home().captures.is_any_announced() &&
-                        segment_of(*block).heap < kHeaps && DeferredFrees::used_in_capture(*block);
-  in_graph ? pools_.hold(block) : ledger_.let_go(block);
+inline bool Requests::let_go(Block* block, tessalloc_pool foreign) {
+  const bool in_graph = !same(foreign, kNoPool) || (streams_.home().captures.is_any_announced() &&
+                                                    segment_of(*block).heap < kHeaps &&
+                                                    DeferredFrees::used_in_capture(*block));
+  in_graph ? pools_.hold(block, foreign) : ledger_.let_go(block);
   return postponed_.is_headroom_due(Headroom::kFree);
 }
 
+tessalloc_pool Requests::foreign_pool_using(Address address) {
+  Gpu& gpu = streams_.home();
+  std::vector<StreamHandle> users;
+  {
+    const BlockGuard guard(locks_.blocks);
+    const Block* block = ledger_.find(address);
+    if (!block || segment_of(*block).heap >= kHeaps) return kNoPool;
+    // A stream that is not persistent may be gone, unless a capture on it is under way.
+    const auto add = [&](const Stream& user) REQUIRES(block_lock) {
+      const bool exists = user.persistent() || gpu.captures.began_on(user.handle());
+      if (exists && &user.gpu() == &gpu && user.handle()) users.push_back(user.handle());
+    };
+    add(*block->mark.stream);
+    for (const StreamUse* use = block->uses; use; use = use->next) add(*use->stream);
+  }
+  tessalloc_pool pool = kNoPool;
+  for (StreamHandle user : users) {
+    if (same(pool, kNoPool)) succeeds([&] { pool = foreign_.pool_for(gpu, user); });
+  }
+  return pool;
+}
+
 bool Requests::deallocate(Address address) {
+  const Captures& captures = streams_.home().captures;
+  const bool may_be_foreign = captures.is_any_seen() && !captures.is_any_announced();
+  const tessalloc_pool foreign = may_be_foreign ? foreign_pool_using(address) : kNoPool;
   Block* exported = nullptr;
   {
     const BlockGuard guard(locks_.blocks);
@@ -135,14 +166,14 @@ bool Requests::deallocate(Address address) {
     if (!block) return false;
     if (std::exchange(block->exported, false)) {
       exported = block;
-    } else if (!let_go(block)) {
+    } else if (!let_go(block, foreign)) {
       return true;
     }
   }
   if (exported) {
     exports_.remove(address);
     const BlockGuard guard(locks_.blocks);
-    if (!let_go(exported)) return true;
+    if (!let_go(exported, foreign)) return true;
   }
   postponed_.restore_headroom(Headroom::kFree);
   return true;

@@ -12,7 +12,7 @@ class Requests {
   Requests(DeviceLocks& locks, StreamSet& streams, CommonHeaps& heaps, Arenas& arenas,
            Ledger& ledger, Holdings& holdings, CommonMemory& memory, PoolSet& pools,
            Exports& exports, Reclaimer& reclaimer, PostponedRelease& postponed, Refusals& refusals,
-           Supplier& supplier)
+           Supplier& supplier, ForeignCaptures& foreign)
       : locks_(locks),
         streams_(streams),
         heaps_(heaps),
@@ -25,7 +25,8 @@ class Requests {
         reclaimer_(reclaimer),
         postponed_(postponed),
         refusals_(refusals),
-        supplier_(supplier) {}
+        supplier_(supplier),
+        foreign_(foreign) {}
 
   // `bytes` is not zero in any of these.
   Address allocate(size_t bytes, tessalloc_stream stream) EXCLUDES(growth_lock, block_lock);
@@ -47,7 +48,9 @@ class Requests {
   Block* take_at(tessalloc_pool pool, Address address, size_t size, Stream& stream)
       REQUIRES(growth_lock, block_lock);
   // Returns whether the headroom is due.
-  bool let_go(Block* block) REQUIRES(block_lock);
+  bool let_go(Block* block, tessalloc_pool foreign) REQUIRES(block_lock);
+  // The pool of another library's capture that may use the block, or kNoPool.
+  tessalloc_pool foreign_pool_using(Address address) EXCLUDES(growth_lock, block_lock);
 
   DeviceLocks& locks_;
   StreamSet& streams_;
@@ -62,6 +65,7 @@ class Requests {
   PostponedRelease& postponed_;
   Refusals& refusals_;
   Supplier& supplier_;
+  ForeignCaptures& foreign_;
 };
 
 }  // namespace tessalloc

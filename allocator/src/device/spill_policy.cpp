@@ -40,12 +40,8 @@ void SpillPolicy::check(Driver& driver, size_t granularity) {
   }
 }
 
-bool SpillPolicy::is_request_optional() const {
-  return can_caller_do_without(hooks_.caller_words());
-}
-
 bool SpillPolicy::may_spill() const {
-  if (!budgets_.may_spill() || is_request_optional()) return false;
+  if (!budgets_.may_spill() || can_caller_do_without(hooks_.caller_words())) return false;
   const tessalloc_hooks hooks = hooks_.get();
   return !hooks.may_spill || hooks.may_spill(hooks.context) != 0;
 }
@@ -108,7 +104,7 @@ void SpillPolicy::bring_back(const ReturnTerms& terms) {
     const char* reason = obstacle(terms);
     if (!reason) {
       reclaimer_.gather(nullptr, true);
-      paging->on_host.move_to_device(holdings_.limit());
+      paging->on_host.move_to_device(holdings_.limit(), headroom_);
     } else if (!std::exchange(warned_of_staying_, true)) {
       warnings_.say(
           format_size(in_use) + " of tensors stay spilled, and slow, because " + reason +

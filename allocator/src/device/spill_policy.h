@@ -21,7 +21,8 @@ class SpillPolicy {
  public:
   SpillPolicy(DeviceLocks& locks, const Hooks& hooks, PendingWork& work, Holdings& holdings,
               Tallies& tallies, Mapper& mapper, CommonMemory& memory, Reclaimer& reclaimer,
-              JobSteps& steps, const DeviceWarnings& warnings, const HostBudgets& budgets)
+              JobSteps& steps, const DeviceWarnings& warnings, const HostBudgets& budgets,
+              size_t headroom)
       : locks_(locks),
         hooks_(hooks),
         work_(work),
@@ -32,13 +33,11 @@ class SpillPolicy {
         reclaimer_(reclaimer),
         steps_(steps),
         warnings_(warnings),
-        budgets_(budgets) {}
+        budgets_(budgets),
+        headroom_(headroom) {}
 
   // Warns at the start if spill is set and cannot work, before a day of training depends on it.
   void check(Driver& driver, size_t granularity) EXCLUDES(growth_lock, block_lock);
-
-  // Whether the calling function catches a refusal, and does with less.
-  bool is_request_optional() const;
 
   // A taken block, or null if the request may not spill. If it may but cannot, this throws the
   // cause.
@@ -65,6 +64,7 @@ class SpillPolicy {
   JobSteps& steps_;
   const DeviceWarnings& warnings_;
   const HostBudgets& budgets_;
+  const size_t headroom_;
   uint64_t captures_before_spill_ GUARDED_BY(growth_lock) = 0;
   bool warned_of_spill_ GUARDED_BY(growth_lock) = false;
   bool warned_of_staying_ GUARDED_BY(growth_lock) = false;

@@ -68,7 +68,7 @@ void JobSteps::look() {
   {
     const BlockGuard guard(lock_);
     const size_t peak = ledger_.take_look_peak();
-    needed = demand_.look(peak, ledger_.provided_peak());
+    needed = demand_.look(peak, ledger_.provided_peak(), ledger_.byte_turnover());
     slack = demand_.look_at_slack(ledger_.byte_turnover(), holdings_.earned_slack(SIZE_MAX));
   }
   if (needed) postponed_.provide_for(*needed);
@@ -86,11 +86,24 @@ bool JobSteps::is_left_to_clock() {
 }
 
 void JobSteps::warn_of_growth(const std::string& text) {
-  const tessalloc_interpreter* python = journal_.interpreter();
-  if (!python || !python->warn_of_growth) return warnings_.say(text);
-  if (python->warn_of_growth(journal_.device(), text.c_str())) return;
+  if (!journal_.interpreter()) return warnings_.say(text);
+  const BlockGuard guard(lock_);
+  unsaid_warning_ = text;
+}
+
+std::string JobSteps::take_warning() {
+  const BlockGuard guard(lock_);
+  return std::exchange(unsaid_warning_, {});
+}
+
+void JobSteps::withdraw_warning() {
   const BlockGuard guard(lock_);
   timeline_.withdraw_warning();
+}
+
+void JobSteps::give_up_claim() {
+  const BlockGuard guard(lock_);
+  demand_.give_up_claim();
 }
 
 bool JobSteps::is_time_to_look_around() {

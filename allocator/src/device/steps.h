@@ -25,13 +25,20 @@ class JobSteps {
         warnings_(warnings),
         budgets_(budgets),
         offloader_(offloader),
-        demand_(releases),
+        demand_(releases, /*claims=*/true),
         capacity_(holdings.device_bytes()) {}
 
   // Returns the bytes that are still spilled.
   size_t end_step(double epoch_fraction) EXCLUDES(growth_lock, block_lock);
   void end_epoch() EXCLUDES(growth_lock, block_lock);
   void set_phase(const std::string& name) EXCLUDES(block_lock);
+
+  void give_up_claim() EXCLUDES(block_lock);
+
+  // An interpreter's adapter adds its own findings to a warning of growth. After the second of
+  // these, the warning may come again.
+  std::string take_warning() EXCLUDES(block_lock);
+  void withdraw_warning() EXCLUDES(block_lock);
 
   // These two are for the thread of Note [Release clock]. The second gives back what is due, and
   // returns whether some had to be put off.
@@ -60,6 +67,7 @@ class JobSteps {
   const HostBudgets& budgets_;
   Offloader& offloader_;
   Timeline timeline_ GUARDED_BY(block_lock);
+  std::string unsaid_warning_ GUARDED_BY(block_lock);
   Demand demand_ GUARDED_BY(block_lock);
   size_t capacity_ GUARDED_BY(block_lock);  // that others and the limit left us, when last seen
   size_t fewest_others_ GUARDED_BY(block_lock) = SIZE_MAX;

@@ -9,9 +9,7 @@ namespace tessalloc {
 
 // NOLINTNEXTLINE(misc-no-recursion): it tries again only after memory has been freed
 Address Supplier::allocate(tessalloc_pool pool, size_t bytes, Stream& stream) {
-  // A capture that nobody has announced must not get common memory.
-  if (same(pool, kNoPool) && stream.gpu().driver.stream_capturing(stream.handle()))
-    pool = kStrayPool;
+  const Impatience impatience(offloader_.is_in_use() || budgets_.may_offload());
   if (const tessalloc_hooks hooks = hooks_.get(); hooks.collect) hooks.collect(hooks.context);
   if (offloader_.is_in_use()) {
     if (const Address address = offloader_.serve(pool, bytes, stream)) return address;
@@ -22,7 +20,9 @@ Address Supplier::allocate(tessalloc_pool pool, size_t bytes, Stream& stream) {
   if (const std::string moved = offloader_.explain_refusal(); !moved.empty()) {
     cause = cause.empty() ? moved : moved + ". " + cause;
   }
-  if (refusals_.collect_garbage(bytes)) return allocate(pool, bytes, stream);
+  // An adapter may hold a lock of its own during a pool's request.
+  if (same(pool, kNoPool) && cycles_.before_refusal(bytes) > 0)
+    return allocate(pool, bytes, stream);
   refusals_.throw_out_of_memory(bytes, cause, same(pool, kNoPool));
 }
 
@@ -41,13 +41,45 @@ Address Supplier::attempt(tessalloc_pool pool, size_t bytes, Stream& stream, Eff
     }
     cause = error.what();
   }
+  if (!block && effort == Effort::kSpilling) {
+    succeeds([&]() REQUIRES(growth_lock) {
+      block = ask_driver_anyway(pool, round_up(bytes, kAlignment), stream);
+    });
+  }
   if (!block) {
     abandon_request();
     return 0;
   }
   if (holdings_.reserved() > before) postponed_.note_growth();
   const BlockGuard guard(locks_.blocks);
+  ledger_.note_captures(work_.captures());
   return ledger_.hand_out_any(block, bytes);
+}
+
+// cuMemGetInfo leaves out what the driver can still find: page cache on Grace Hopper, and system
+// memory under WSL2. The stock allocator gets that, since it never asks.
+Block* Supplier::ask_driver_anyway(tessalloc_pool pool, size_t size, Stream& stream) {
+  const size_t room = saturating_sub(holdings_.limit(), holdings_.reserved());
+  const size_t least = plain_segment_sizes(size).back();
+  if (least > room || !stream.gpu().driver.may_understate(least)) return nullptr;
+  const bool is_common = same(pool, kNoPool);
+  PrivatePool* holder = nullptr;
+  {
+    const BlockGuard guard(locks_.blocks);
+    holder = is_common ? &pools_.retain(kOverflowPool, nullptr) : &pools_.in_use(pool);
+    if (is_common) pools_.release(kOverflowPool);  // it stays while the growth lock is held
+  }
+  return holder->has_source() ? nullptr : holder->grow_plain(size, stream, room);
+}
+
+Block* Supplier::take_overflow(size_t size, Stream& stream) {
+  PrivatePool* pool = pools_.find(kOverflowPool);
+  return pool ? pool->take(size, stream) : nullptr;
+}
+
+size_t Supplier::keep_free() const {
+  const bool uses_host = budgets_.may_offload() || budgets_.may_spill();
+  return uses_host ? headroom_.beside_host() : headroom_.bytes();
 }
 
 void Supplier::abandon_request() {
@@ -68,7 +100,7 @@ Block* Supplier::supply(tessalloc_pool pool, size_t size, Stream& stream) {
   PrivatePool* found = nullptr;
   {
     const BlockGuard guard(locks_.blocks);
-    found = same(pool, kStrayPool) ? &pools_.stray() : &pools_.in_use(pool);
+    found = &pools_.in_use(pool);
   }
   return supply_private(*found, size, stream);
 }
@@ -104,28 +136,50 @@ Block* Supplier::wait_until_served(const Request& request, Attempt&& attempt) {
 Block* Supplier::supply_common(size_t size, Stream& stream) {
   Request request{range_for(size), size, stream, holdings_.limit()};
   request.may_unmap = !work_.in_capture(nullptr);
-  if (effort_ == Effort::kSparing) {
-    request.keep_free = headroom_;
-    const size_t owed = saturating_sub(headroom_, holdings_.free_on_device());
+  if (effort_ == Effort::kSparing || (effort_ == Effort::kSpilling && budgets_.may_spill())) {
+    request.keep_free = keep_free();
+    const size_t owed = saturating_sub(request.keep_free, holdings_.free_on_device());
     if (owed > 0 && request.may_unmap) release_.give_back(owed, &stream);
   }
   Request whole_slab = request;
   if (size <= Arenas::kLargestCell) whole_slab.size = Arenas::slab_size(size);
   if (Block* block = supply_at_ease(whole_slab)) return cut_to_size(block, size);
   if (effort_ == Effort::kAtEase) return nullptr;
+  {
+    const BlockGuard guard(locks_.blocks);
+    if (Block* block = take_overflow(size, stream)) return block;
+  }
 
   request.urgent = whole_slab.urgent = true;
   Block* served = wait_until_served(request, [&]() REQUIRES(growth_lock) {
     Block* block = supply_urgently(request, whole_slab);
-    if (block || !pools_.any_abandoned_memory() || work_.in_capture(nullptr)) return block;
+    if (block || !pools_.any_abandoned_memory() || !reclaimer_.may_free_plain(nullptr))
+      return block;
     pools_.release_abandoned();
     return supply_urgently(request, whole_slab);
   });
-  while (!served && !work_.in_capture(&stream) && could_ever_fit(request) &&
+  while (!served && !work_.in_capture(&stream) && !work_.is_stuck() && could_ever_fit(request) &&
          pools_.release_surplus(stream)) {
     served = supply_urgently(request, whole_slab);
   }
-  return served || effort_ != Effort::kSpilling ? served : spill_.spill(request);
+  return served || effort_ != Effort::kSpilling ? served
+                                                : spill_or_take_headroom(request, whole_slab);
+}
+
+Block* Supplier::spill_or_take_headroom(Request request, Request whole_slab) {
+  const auto take_headroom = [&]() REQUIRES(growth_lock) {
+    if (request.keep_free == 0) return static_cast<Block*>(nullptr);
+    request.keep_free = whole_slab.keep_free = 0;
+    return supply_urgently(request, whole_slab);
+  };
+  try {
+    if (Block* block = spill_.spill(request)) return block;
+  } catch (const Error& error) {
+    Block* block = error.status() == TESSALLOC_OUT_OF_MEMORY ? take_headroom() : nullptr;
+    if (block) return block;
+    throw;
+  }
+  return take_headroom();
 }
 
 // Uses what the device has finished with, and new pages short of the headroom.
@@ -143,7 +197,7 @@ Block* Supplier::supply_at_ease(Request request) {
     if (request.range == kLargeRange && scarce) heaps_[kLargeHeap].adopt_finished(request.stream);
     if (Block* block = take_from_other_streams(request)) return block;
   }
-  request.keep_free = headroom_;
+  request.keep_free = keep_free();
   return memory_.supply(request);
 }
 
@@ -202,13 +256,15 @@ bool Supplier::is_scarce(const Request& request) const {
 Block* Supplier::supply_private(PrivatePool& pool, size_t size, Stream& stream) {
   const Request request{range_for(size), size, stream, holdings_.limit()};
   if (Block* block = take_private(pool, size, stream)) return block;
-  if (Block* block = pool.grow(size, stream, request.limit, headroom_)) return block;
+  if (Block* block = pool.grow(size, stream, request.limit, keep_free())) return block;
   if (effort_ == Effort::kAtEase || !could_ever_fit(request)) return nullptr;
 
   Block* served = wait_until_served(request, [&]() REQUIRES(growth_lock) {
     if (Block* block = take_private(pool, size, stream)) return block;
     if (!work_.in_capture(&stream)) {
-      release_.make_room(plain_segment_sizes(size).back() + headroom_, &stream);
+      release_.make_room(plain_segment_sizes(size).back() + keep_free(), &stream);
+    } else if (Block* plain = pool.grow_if_plain_first(size, stream, request.limit)) {
+      return plain;
     } else if (Block* loan = borrow(pool, size)) {
       return pool.add_borrowed(loan, size, stream);
     }

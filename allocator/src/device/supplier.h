@@ -1,5 +1,6 @@
 #pragma once
 
+#include "device/cycle_watch.h"
 #include "device/refusals.h"
 #include "device/release.h"
 #include "device/remap_budget.h"
@@ -15,7 +16,7 @@ class Supplier {
            CommonHeaps& heaps, Arenas& arenas, Ledger& ledger, Holdings& holdings,
            CommonMemory& memory, PoolSet& pools, Reclaimer& reclaimer, PostponedRelease& postponed,
            Release& release, SpillPolicy& spill, Refusals& refusals, Offloader& offloader,
-           size_t headroom)
+           CycleWatch& cycles, const HostBudgets& budgets, const Headroom& headroom)
       : locks_(locks),
         hooks_(hooks),
         streams_(streams),
@@ -32,6 +33,8 @@ class Supplier {
         spill_(spill),
         refusals_(refusals),
         offloader_(offloader),
+        cycles_(cycles),
+        budgets_(budgets),
         headroom_(headroom) {}
 
   // `pool` may be kNoPool. Throws if the request is refused.
@@ -48,6 +51,13 @@ class Supplier {
   Block* supply_past_a_shortage(tessalloc_pool pool, size_t size, Stream& stream)
       REQUIRES(growth_lock) EXCLUDES(block_lock);
   void abandon_request() REQUIRES(growth_lock) EXCLUDES(block_lock);
+
+  size_t keep_free() const;
+  Block* ask_driver_anyway(tessalloc_pool pool, size_t size, Stream& stream) REQUIRES(growth_lock)
+      EXCLUDES(block_lock);
+  Block* take_overflow(size_t size, Stream& stream) REQUIRES(block_lock);
+  Block* spill_or_take_headroom(Request request, Request whole_slab) REQUIRES(growth_lock)
+      EXCLUDES(block_lock);
 
   Block* supply_common(size_t size, Stream& stream) REQUIRES(growth_lock) EXCLUDES(block_lock);
   Block* supply_at_ease(Request request) REQUIRES(growth_lock) EXCLUDES(block_lock);
@@ -86,7 +96,9 @@ class Supplier {
   SpillPolicy& spill_;
   Refusals& refusals_;
   Offloader& offloader_;
-  const size_t headroom_;
+  CycleWatch& cycles_;
+  const HostBudgets& budgets_;
+  const Headroom& headroom_;
   Effort effort_ GUARDED_BY(growth_lock) = Effort::kSpilling;  // of the request in hand
   RemapBudget remap_budget_ GUARDED_BY(growth_lock);
 };

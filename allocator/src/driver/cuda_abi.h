@@ -36,6 +36,8 @@ constexpr int kDeviceToDevice = 3;  // cudaMemcpyKind
 constexpr int kNotCapturing = 0;
 constexpr unsigned kEventWithoutTiming = 2;
 constexpr unsigned kNonBlockingStream = 1;
+constexpr unsigned kNoDestructorSync = 1;
+constexpr unsigned kMoveUserObject = 1;
 
 struct Location {
   int type = 1;  // a device

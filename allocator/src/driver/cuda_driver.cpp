@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "driver/cuda_copy_stream.h"
+#include "os/host_memory.h"
 #include "os/this_process.h"
 
 namespace tessalloc {
@@ -16,6 +17,8 @@ using cuda::Context;
 using cuda::DevicePointer;
 using cuda::InContext;
 using cuda::Result;
+
+constexpr const char* kIsIntegrated = "this GPU's memory is the host's already";
 
 bool is_unsupported(Result result) {
   return result == cuda::kNotSupported || result == cuda::kNotPermitted ||
@@ -49,12 +52,14 @@ class CudaDriver final : public Driver {
   CudaDriver(const CudaDriver&) = delete;
   CudaDriver& operator=(const CudaDriver&) = delete;
 
-  DeviceTraits traits() override {
+  DeviceTraits traits(bool wants_to_map) override {
     const InContext scope(context_);
     DeviceTraits traits;
     size_t available = 0;
     cuda::memory_info(&available, &traits.total_bytes);
-    if (has(cuda::kVirtualMemoryAttribute)) traits.granularity = try_a_page(traits.trial_calls);
+    if (wants_to_map && has(cuda::kVirtualMemoryAttribute)) {
+      traits.granularity = try_a_page(traits.trial_calls);
+    }
     traits.exportable = traits.granularity != 0 && page_properties_.handle_types != 0;
     return traits;
   }
@@ -63,9 +68,15 @@ class CudaDriver final : public Driver {
     size_t available = 0;
     size_t total = 0;
     in_context(cuda::memory_info, &available, &total);
-    // Where the GPU shares the host's memory, the figure leaves out what the kernel can reclaim.
-    return integrated_ ? total : available;
+    // Where the GPU shares the host's memory, the figure leaves out what the kernel can reclaim,
+    // and taking the last of it hangs the machine.
+    if (!integrated_) return available;
+    const tessalloc_host_limit machine = os::host_memory().machine;
+    const size_t left = saturating_sub(machine.limit, machine.used + machine.limit / 50);
+    return std::min(total, left);
   }
+
+  bool may_understate(size_t bytes) override { return !integrated_ && bytes > available_bytes(); }
 
   bool is_current() override {
     Context current = nullptr;
@@ -96,7 +107,7 @@ class CudaDriver final : public Driver {
     return page;
   }
   std::optional<PageHandle> create_host_page(size_t bytes) override {
-    if (integrated_) throw Error(TESSALLOC_UNSUPPORTED, "this GPU's memory is the host's already");
+    if (integrated_) throw Error(TESSALLOC_UNSUPPORTED, kIsIntegrated);
     const InContext scope(context_);
     cuda::AllocationProperties properties;
     properties.location = {cuda::kHostNodeLocation, host_node().value_or(0)};
@@ -154,6 +165,7 @@ class CudaDriver final : public Driver {
 
   std::optional<Address> allocate_pinned(size_t bytes) override {
     const InContext scope(context_);
+    const os::NodePreference near_device(host_node().value_or(0));
     void* base = nullptr;
     // With unified addressing, which every 64-bit process has, it is portable and mapped anyway.
     if (!cuda::host_allocate.unless(cuda::kOutOfMemory, &base, bytes, 0)) return {};
@@ -193,6 +205,27 @@ class CudaDriver final : public Driver {
     return !cuda::stream_capturing.unless(cuda::kImplicitCapture, stream, &status) ||
            status != cuda::kNotCapturing;
   }
+  std::optional<uint64_t> capture_of(StreamHandle stream) override {
+    if (!stream_capturing(stream)) return {};
+    int status = cuda::kNotCapturing;
+    uint64_t id = 0;  // which the header leaves open for a capture that has been invalidated
+    const InContext scope(context_);
+    cuda::capture_info.unless(cuda::kImplicitCapture, stream, &status, &id, nullptr, nullptr,
+                              nullptr);
+    return status == cuda::kNotCapturing ? std::nullopt : std::optional(id);
+  }
+  void call_at_end_of_graph(StreamHandle stream, std::function<void()> end) override {
+    using End = std::function<void()>;
+    int status = cuda::kNotCapturing;
+    void* graph = nullptr;
+    in_context(cuda::capture_info, stream, &status, nullptr, &graph, nullptr, nullptr);
+    auto owned = std::make_unique<End>(std::move(end));
+    const auto destroy = [](void* held) { (*std::unique_ptr<End>(static_cast<End*>(held)))(); };
+    void* object = nullptr;
+    in_context(cuda::object_create, &object, owned.get(), +destroy, 1U, cuda::kNoDestructorSync);
+    static_cast<void>(owned.release());
+    in_context(cuda::object_give, graph, object, 1U, cuda::kMoveUserObject);
+  }
   void synchronize() override { in_context(cuda::context_synchronize); }
   void copy(Address to, Address from, size_t bytes) override {
     // Stand-ins for the driver that were made for PyTorch have only the runtime's copy.
@@ -204,6 +237,7 @@ class CudaDriver final : public Driver {
     insist([&] { synchronize(); });
   }
   std::unique_ptr<CopyStream> create_copy_stream() override {
+    if (integrated_) throw Error(TESSALLOC_UNSUPPORTED, kIsIntegrated);
     return std::make_unique<CudaCopyStream>(context_);
   }
 
@@ -216,24 +250,35 @@ class CudaDriver final : public Driver {
     cuda::AllocationProperties properties = page_properties_;
     properties.handle_types &= ~cuda::kFabricHandle;  // which may turn out to be forbidden
     size_t granularity = 0;
-    Result result =
-        cuda::granularity.unchecked(&granularity, &properties, cuda::kMinimumGranularity);
-    if (is_unsupported(result)) return 0;
-    cuda::granularity.accept(result, cuda::kSuccess);
-
+    if (!works([&] {
+          return cuda::granularity.unchecked(&granularity, &properties, cuda::kMinimumGranularity);
+        })) {
+      return 0;
+    }
     DevicePointer base = 0;
-    result = cuda::reserve.unchecked(&base, granularity, 0, 0, 0);
-    if (is_unsupported(result) || !cuda::reserve.accept(result, cuda::kOutOfMemory)) return 0;
+    if (!works([&] { return cuda::reserve.unchecked(&base, granularity, 0, 0, 0); })) return 0;
     insist([&] { cuda::address_free(base, granularity); });
     calls += 2;
 
     PageHandle page = 0;
-    result = create_with_fewer_flags(page, granularity);
-    if (is_unsupported(result)) return 0;
-    if (!cuda::create.accept(result, cuda::kOutOfMemory)) return granularity;
+    Result result = cuda::kSuccess;
+    if (!works([&] { return result = create_with_fewer_flags(page, granularity); })) {
+      return result == cuda::kOutOfMemory ? granularity : 0;
+    }
     insist([&] { cuda::release(page); });
     calls += 2;
     return granularity;
+  }
+
+  // Drivers differ in the code with which they refuse, so any counts, if it does not pass.
+  template <class Call>
+  static bool works(Call&& call) {
+    Result result = call();
+    for (int tries = 0; tries < 8 && result != cuda::kSuccess; ++tries) {
+      if (is_unsupported(result) || result == cuda::kOutOfMemory) return false;
+      result = call();
+    }
+    return result == cuda::kSuccess;
   }
 
   // Fabric handles, for NVLink between machines, also need an IMEX channel, and a virtual GPU may

@@ -97,6 +97,11 @@ inline Entry<StreamHandle, EventHandle, unsigned> stream_wait("cuStreamWaitEvent
 inline Entry<StreamHandle, int> begin_capture("cuStreamBeginCapture_v2");
 inline Entry<StreamHandle> stream_query("cuStreamQuery");
 inline Entry<StreamHandle, int*> stream_capturing("cuStreamIsCapturing");
+inline Entry<StreamHandle, int*, uint64_t*, void**, const void**, size_t*> capture_info(
+    "cuStreamGetCaptureInfo_v2");
+inline Entry<void**, void*, void (*)(void*), unsigned, unsigned> object_create(
+    "cuUserObjectCreate");
+inline Entry<void*, void*, unsigned, unsigned> object_give("cuGraphRetainUserObject");
 inline Entry<int*> exchange_capture_mode("cuThreadExchangeStreamCaptureMode");
 
 // By default, a capture anywhere in the process forbids this thread to allocate memory or query an

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <vector>
@@ -53,8 +54,11 @@ class Driver {
  public:
   virtual ~Driver() = default;
 
-  virtual DeviceTraits traits() = 0;
+  // It finds out whether mapping works only if that is wanted.
+  virtual DeviceTraits traits(bool wants_to_map) = 0;
   virtual size_t available_bytes() = 0;
+  // Whether allocate_plain may serve so many bytes although `available_bytes` says otherwise.
+  virtual bool may_understate(size_t /*bytes*/) { return false; }
   // Whether the calling thread works on this device.
   virtual bool is_current() = 0;
   // False once cudaDeviceReset has destroyed the context, and with it our events.
@@ -70,7 +74,7 @@ class Driver {
   virtual void release_page(PageHandle page) = 0;
   virtual void map(Address at, size_t bytes, PageHandle page) = 0;
   virtual std::optional<Address> allocate_plain(size_t bytes) = 0;
-  // Page-locked host memory for all devices, or nothing if the host has no more.
+  // Page-locked host memory for all devices, or nothing if the driver locks no more.
   virtual std::optional<Address> allocate_pinned(size_t bytes) = 0;
 
   // The caller closes the file descriptor in both cases.
@@ -93,6 +97,10 @@ class Driver {
   virtual void synchronize_event(EventHandle event) = 0;
   virtual bool stream_idle(StreamHandle stream) = 0;
   virtual bool stream_capturing(StreamHandle stream) = 0;
+  // The id of the capture that the stream is in.
+  virtual std::optional<uint64_t> capture_of(StreamHandle /*stream*/) { return {}; }
+  // Once that capture's graph and all its instances are gone, a thread of the driver's calls this.
+  virtual void call_at_end_of_graph(StreamHandle /*stream*/, std::function<void()> /*end*/) {}
   virtual void synchronize() = 0;
   // Copies, and then synchronises.
   virtual void copy(Address to, Address from, size_t bytes) = 0;

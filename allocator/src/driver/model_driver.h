@@ -39,7 +39,9 @@ class ModelDriver final : public Driver {
     step_ends_.pop_front();
   }
 
-  DeviceTraits traits() override { return {capacity_, 2 * kMiB}; }
+  DeviceTraits traits(bool wants_to_map) override {
+    return {capacity_, wants_to_map ? 2 * kMiB : 0};
+  }
   size_t available_bytes() override {
     charge(&Costs::get_info);
     return capacity_ - used_;

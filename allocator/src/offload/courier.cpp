@@ -22,7 +22,8 @@ EventHandle Courier::take_event() {
 }
 
 bool Courier::follow_all_work(bool may_wait) {
-  if (may_be_capturing()) return false;
+  if (may_be_capturing() || is_stuck()) return false;
+  lane();  // which a GPU may refuse
   if (!fence_) fence_ = events_.emplace_back(gpu_.driver.create_event());
   has_fences_ =
       gpu_.captures.while_there_is_none([&] { return gpu_.driver.record_device_event(fence_); });
@@ -49,6 +50,21 @@ EventHandle Courier::start(Direction direction, Address block, const HostCopy& c
   return end;
 }
 
+void Courier::fetch_past_other_streams(Address block, StreamHandle owner, const HostCopy& copy) {
+  if (!second_lane_) second_lane_ = gpu_.driver.create_copy_stream();
+  EventHandle event = take_event();
+  gpu_.driver.record_event(event, owner);
+  second_lane_->wait_for(event);
+  for (const Piece& piece : copy) {
+    second_lane_->copy(block, piece.address, piece.size);
+    block += piece.size;
+  }
+  gpu_.driver.record_event(event, second_lane_->handle());
+  tallies_.add(Tallies::kHostWaits);
+  if (!work_.synchronize(gpu_.driver, event, &wait_for_second_lane_)) throw StuckDevice();
+  recycle(event);
+}
+
 bool Courier::mark_computing(EventHandle& event) {
   return succeeds([&] {
     if (!event) event = take_event();
@@ -72,7 +88,7 @@ void Courier::wait_and_measure(EventHandle copy) {
   if (can_measure && !has_origin_) has_origin_ = mark_computing(origin_);
   const bool measures = can_measure && has_origin_ && mark_computing(idle_since_);
   tallies_.add(Tallies::kHostWaits);
-  gpu_.driver.synchronize_event(copy);
+  if (!work_.synchronize(gpu_.driver, copy)) throw StuckDevice();
   succeeds([&] {
     // If the computing stream still has work, the wait has cost nothing.
     if (!measures || !has_ended(idle_since_)) return;

@@ -34,11 +34,16 @@ class Courier {
   // Orders later copies behind all the device's work. That cannot be done during a capture, and
   // with a driver before CUDA 12.5 only if the host `may_wait`.
   bool follow_all_work(bool may_wait);
-  bool can_follow_at_once() { return has_fences_ && !may_be_capturing(); }
+  bool can_follow_at_once() { return has_fences_ && !may_be_capturing() && !is_stuck(); }
+  // See Note [Impatience].
+  bool is_stuck() { return work_.is_stuck(); }
+  // For when it is. This copy is on a second stream, and follows only the work of the block's own
+  // stream, as any request's first kernel would. It has ended when this returns.
+  void fetch_past_other_streams(Address block, StreamHandle owner, const HostCopy& copy);
   // Returns the event of the copy's end, which goes back to `recycle`.
   EventHandle start(Direction direction, Address block, const HostCopy& copy);
   bool has_ended(EventHandle copy) { return gpu_.driver.event_finished(copy); }
-  void wait_for(EventHandle copy);
+  void wait_for(EventHandle copy);  // which may throw StuckDevice
   void recycle(EventHandle copy) { spare_events_.push_back(copy); }
 
   // The stream whose standing still counts as lost time.
@@ -58,7 +63,8 @@ class Courier {
   Gpu& gpu_;
   PendingWork& work_;
   Tallies& tallies_;
-  std::unique_ptr<CopyStream> lane_;
+  std::unique_ptr<CopyStream> lane_, second_lane_;
+  BackgroundCall wait_for_second_lane_;
   std::vector<EventHandle> events_, spare_events_;
   EventHandle fence_ = nullptr, idle_since_ = nullptr, origin_ = nullptr;
   bool has_fences_ = true;  // as of the latest attempt

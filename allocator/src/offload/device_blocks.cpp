@@ -26,6 +26,15 @@ std::optional<Origin> DeviceBlocks::origin_of(Address block) {
   return origin;
 }
 
+std::optional<Origin> DeviceBlocks::origin_of_held(Address block) {
+  {
+    const BlockGuard guard(lock_);
+    const Block* found = ledger_.find(block);
+    if (!found || ledger_.may_be_in_graph(*found, captures())) return std::nullopt;
+  }
+  return origin_of(block);
+}
+
 void DeviceBlocks::restore(Address block, const Origin& origin) {
   const BlockGuard guard(lock_);
   Block* found = ledger_.find(block);
@@ -78,11 +87,11 @@ size_t DeviceBlocks::take_demand_peak() {
   return ledger_.take_demand_peak();
 }
 
-size_t DeviceBlocks::capacity() {
+size_t DeviceBlocks::capacity(size_t keep_free) {
   const size_t available = holdings_.free_on_device();
   const BlockGuard guard(lock_);
-  const size_t ours =
-      std::min({holdings_.limit(), holdings_.device_bytes(), holdings_.reserved() + available});
+  const size_t obtainable = std::min(holdings_.device_bytes(), holdings_.reserved() + available);
+  const size_t ours = std::min(holdings_.limit(), saturating_sub(obtainable, keep_free));
   const size_t live_in_pools = ledger_.active_bytes() - ledger_.common_bytes();
   return saturating_sub(ours + live_in_pools, pools_.reserved_bytes());
 }

@@ -28,8 +28,6 @@ struct Supplies {
   std::function<Address(tessalloc_pool, size_t, Stream&, Effort)> attempt;
   // As for a request of the program: it may offload, spill or throw.
   std::function<Address(size_t, Stream&)> allocate;
-  // Whether the caller catches a refusal and does with less.
-  std::function<bool()> is_optional;
 };
 
 // The device's blocks as offloading sees them. Each function takes the block lock.
@@ -48,6 +46,9 @@ class DeviceBlocks {
 
   // Nothing if the address is not a live block, or if the block must stay where it is.
   std::optional<Origin> origin_of(Address block) EXCLUDES(block_lock);
+  // The same for a block that the program holds, and may have used in any capture.
+  std::optional<Origin> origin_of_held(Address block) EXCLUDES(block_lock);
+  const Captures& captures() const { return streams_.home().captures; }
   void restore(Address block, const Origin& origin) EXCLUDES(block_lock);
   // Once freed, the block then waits for that stream.
   void record_use(Address block, Stream& user) EXCLUDES(block_lock);
@@ -62,8 +63,8 @@ class DeviceBlocks {
   size_t live() EXCLUDES(block_lock);
   size_t demand() EXCLUDES(block_lock);
   size_t take_demand_peak() EXCLUDES(block_lock);
-  // How many live bytes the device could hold. It asks the driver.
-  size_t capacity() EXCLUDES(block_lock);
+  // How many live bytes the device could hold, with so many of its own free. It asks the driver.
+  size_t capacity(size_t keep_free) EXCLUDES(block_lock);
   size_t spilled() const { return holdings_.spilled(); }
 
   void trace(TraceWriter::Kind kind, uint64_t number) EXCLUDES(block_lock);

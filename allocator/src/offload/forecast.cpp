@@ -11,6 +11,7 @@ namespace {
 
 constexpr size_t kRecentPasses = 24;
 constexpr size_t kLongestPass = size_t{1} << 16;
+constexpr size_t kUsesPerRun = 256;
 // So many smaller passes are believed, and so many larger ones. One alone may have had a spike.
 constexpr ptrdiff_t kNeighbours = 3;
 
@@ -53,6 +54,11 @@ void Forecast::note_use(size_t level, size_t peak) {
 void Forecast::end_pass(size_t peak) {
   if (!std::exchange(in_pass_, false) || current_.saved.empty()) return;
   note_peak(peak);
+  std::vector<size_t>& runs = current_.peaks_of_runs;
+  runs.assign(current_.uses.size() / kUsesPerRun + 1, 0);
+  for (size_t i = 0; i < current_.uses.size(); ++i) {
+    runs[i / kUsesPerRun] = std::max(runs[i / kUsesPerRun], current_.uses[i].next_peak);
+  }
   recent_.push_front(std::move(current_));
   current_ = {};
   if (recent_.size() <= kRecentPasses) return;
@@ -104,8 +110,11 @@ size_t Forecast::expected_rise(size_t uses) const {
   if (!alike) return current_.uses.size() > 2 ? largest_rise_ : 2 * largest_saved_;
   const size_t now = current_.uses.size() - 1;
   size_t peak = 0;
-  for (size_t i = now; i < std::min(now + uses + 1, alike->uses.size()); ++i) {
-    peak = std::max(peak, alike->uses[i].next_peak);
+  for (size_t i = now, end = std::min(now + uses + 1, alike->uses.size()); i < end;) {
+    const bool is_whole_run = i % kUsesPerRun == 0 && i + kUsesPerRun <= end;
+    peak = std::max(
+        peak, is_whole_run ? alike->peaks_of_runs[i / kUsesPerRun] : alike->uses[i].next_peak);
+    i += is_whole_run ? kUsesPerRun : 1;
   }
   return scaled(peak - alike->uses[now].level, current_.saved.back(), alike->saved.back());
 }

@@ -38,6 +38,7 @@ class Forecast {
     size_t base = 0, peak = 0;
     std::vector<size_t> saved;  // running totals
     std::vector<Use> uses;
+    std::vector<size_t> peaks_of_runs;  // of so many uses each, once the pass has ended
   };
 
   void note_peak(size_t peak);

@@ -8,11 +8,13 @@
 namespace tessalloc {
 
 HostStore::~HostStore() {
-  for (const auto& segment : segments_) succeeds([&] { driver_.free_pinned(segment.first); });
+  for (const auto& segment : segments_) {
+    if (!segment.second.pageable) succeeds([&] { driver_.free_pinned(segment.first); });
+  }
 }
 
 HostCopy HostStore::take(size_t size, size_t budget) {
-  if (used_ + size > pinned_) pin(used_ + size - pinned_, budget);
+  if (used_ + size > pinned_) pin(used_ + size - pinned_, budget, true);
   HostCopy copy;
   for (auto& [base, segment] : segments_) {
     while (size > 0 && !segment.gaps.empty()) {
@@ -28,7 +30,7 @@ HostCopy HostStore::take_in_one_piece(size_t size, size_t budget) {
   // Idle segments are too short for it, so they make way.
   const size_t needed = std::max(most_used_, used_ + size);
   unpin_idle(saturating_sub(std::min(budget, needed + needed / 8), size));
-  pin(size, budget);
+  pin(size, budget, false);
   return {cut_best_fit(size).value()};  // NOLINT(bugprone-unchecked-optional-access): just pinned
 }
 
@@ -37,7 +39,7 @@ std::optional<Piece> HostStore::cut_best_fit(size_t size) {
   Piece best{0, SIZE_MAX};
   for (auto& [base, segment] : segments_) {
     for (const auto& [gap, length] : segment.gaps) {
-      if (length < size || length >= best.size) continue;
+      if (segment.pageable || length < size || length >= best.size) continue;
       holder = &segment;
       best = {gap, length};
     }
@@ -66,7 +68,7 @@ void HostStore::give_back(const HostCopy& copy) {
   }
 }
 
-void HostStore::pin(size_t size, size_t budget) {
+void HostStore::pin(size_t size, size_t budget, bool may_be_pageable) {
   if (pinned_ + size > budget) {
     throw Error(TESSALLOC_OUT_OF_MEMORY, "its budget of " + format_size(budget) + " is too small");
   }
@@ -74,9 +76,16 @@ void HostStore::pin(size_t size, size_t budget) {
   // A little more than is needed keeps the segments few.
   const size_t generous = round_down(std::min({pinned_ / 16, budget - pinned_, spare}), 4 * kKiB);
   size = std::max(size, generous);
-  const auto base = size <= spare ? driver_.allocate_pinned(size) : std::nullopt;
+  auto base = size <= spare ? driver_.allocate_pinned(size) : std::nullopt;
+  Segment segment{size, {}, {}};
+  if (!base && size <= spare && may_be_pageable) {
+    segment.pageable.reset(new (std::nothrow) char[size]);
+    if (segment.pageable) base = reinterpret_cast<Address>(segment.pageable.get());
+  }
   if (!base) throw Error(TESSALLOC_OUT_OF_MEMORY, "the host is short of memory too");
-  segments_.emplace(*base, Segment{size, {{*base, size}}});
+  pageable_segments_ += segment.pageable ? 1 : 0;
+  segment.gaps.emplace(*base, size);
+  segments_.emplace(*base, std::move(segment));
   pinned_ += size;
   most_pinned_ = std::max(most_pinned_, pinned_);
 }
@@ -85,7 +94,11 @@ void HostStore::unpin_idle(size_t down_to) {
   for (auto at = segments_.begin(); at != segments_.end() && pinned_ > down_to;) {
     const Segment& segment = at->second;
     const bool is_idle = !segment.gaps.empty() && segment.gaps.begin()->second == segment.size;
-    if (is_idle && succeeds([&] { driver_.free_pinned(at->first); })) {
+    const auto free = [&] {
+      segment.pageable ? driver_.synchronize() : driver_.free_pinned(at->first);
+    };
+    if (is_idle && succeeds(free)) {
+      pageable_segments_ -= segment.pageable ? 1 : 0;
       pinned_ -= segment.size;
       at = segments_.erase(at);
     } else {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <optional>
 #include <vector>
 
@@ -16,7 +17,8 @@ using HostCopy = std::vector<Piece>;
 
 // Pinned memory for offloaded tensors. Pinning is several times slower than copying, so a copy may
 // lie in pieces: any free byte then serves any tensor, and changing shapes pin nothing anew.
-// All copies run on one stream, so what is given back may be taken again at once.
+// All copies run on one stream, so what is given back may be taken again at once. Where the driver
+// pins no more, `take` goes on with pageable memory, which counts as pinned.
 class HostStore {
  public:
   explicit HostStore(Driver& driver) : driver_(driver) {}
@@ -34,6 +36,7 @@ class HostStore {
   void unpin_idle(size_t down_to);
 
   size_t pinned() const { return pinned_; }
+  bool has_pageable() const { return pageable_segments_ > 0; }
   size_t used() const { return used_; }
   size_t most_pinned() const { return most_pinned_; }
   size_t most_used() const { return most_used_; }
@@ -42,14 +45,16 @@ class HostStore {
   struct Segment {
     size_t size;
     std::map<Address, size_t> gaps;
+    std::unique_ptr<char[]> pageable;  // NOLINT(modernize-avoid-c-arrays): it stays untouched
   };
 
-  void pin(size_t size, size_t budget);
+  void pin(size_t size, size_t budget, bool may_be_pageable);
   Piece cut(Segment& segment, Address gap, size_t size);
   std::optional<Piece> cut_best_fit(size_t size);
 
   Driver& driver_;
   std::map<Address, Segment> segments_;
+  size_t pageable_segments_ = 0;
   size_t pinned_ = 0, used_ = 0, most_pinned_ = 0, most_used_ = 0;
 };
 

@@ -79,9 +79,14 @@ Address Offloader::serve_from_copies(size_t bytes, const Attempt& attempt) {
 }
 
 // A job that is too large fills the card just before its backward pass loads kernels, which needs
-// the headroom. So once it has had to offload, it offloads more rather than take that.
+// the headroom. So it offloads rather than take that.
 Effort Offloader::patient_effort() const {
-  return capacity_ > 0 && parts_.budgets.may_offload() ? Effort::kSparing : Effort::kWaiting;
+  return parts_.budgets.may_offload() ? Effort::kSparing : Effort::kWaiting;
+}
+
+// It still includes the usual headroom, which `comfortable_level` takes off.
+size_t Offloader::usable_capacity() {
+  return blocks_.capacity(saturating_sub(parts_.keep_free, parts_.headroom));
 }
 
 // After `offload:off`, a backward pass still needs room for the tensors that are away.
@@ -90,15 +95,13 @@ bool Offloader::may_send() const {
 }
 
 Address Offloader::serve_by_sending(size_t bytes, const Attempt& attempt) {
-  // A job that has always fitted is not slowed for the sake of a larger workspace.
-  const bool is_first = transport_.sent_bytes() == 0;
-  if (is_first && supplies_.is_optional()) return 0;
   for (;;) {
-    const size_t capacity = blocks_.capacity();
+    const size_t capacity = usable_capacity();
     const size_t wanted = blocks_.live() + bytes;
     const size_t lacking = std::max<size_t>(saturating_sub(wanted, capacity), 1);
     const size_t found = saved_.movable_bytes(lacking) + state_.movable_bytes(lacking);
-    if (found + std::min(parts_.budgets.spill(), capacity) < lacking) return 0;
+    const size_t last_resorts = std::min(parts_.budgets.spill(), capacity) + parts_.keep_free;
+    if (found + last_resorts < lacking) return 0;
     const bool says_so = capacity_ == 0;
     capacity_ = capacity;
     const size_t unused = saturating_sub(capacity, wanted);
@@ -119,6 +122,10 @@ bool Offloader::make_room(size_t bytes) {
     obstacle_ = "a CUDA graph may be being captured";
     return false;
   }
+  if (transport_.courier().is_stuck()) {
+    obstacle_ = StuckDevice().what();
+    return false;
+  }
   const size_t before = saved_.bytes(SavedTensors::kAway);
   try_to([&]() REQUIRES(mutex_) { saved_.send(bytes, true); });
   try_to([&]() REQUIRES(mutex_) {
@@ -126,7 +133,9 @@ bool Offloader::make_room(size_t bytes) {
     }
   });
   if (saved_.bytes(SavedTensors::kAway) > before) return true;
-  if (!parts_.budgets.may_offload()) return false;
+  // Parking may unpin, which waits for the device with no time limit.
+  if (!parts_.budgets.may_offload() || state_.movable_bytes(1) == 0) return false;
+  try_to([&]() REQUIRES(mutex_) { parts_.work.drain(); });
   const size_t parked = state_.parked_bytes();
   try_to([&]() REQUIRES(mutex_) { state_.park(bytes); });
   return state_.parked_bytes() > parked;
@@ -191,6 +200,7 @@ void Offloader::send_early() {
 
 void Offloader::use_saved(const void* name, tessalloc_stream stream, bool in_backward) {
   const Inside inside;
+  const Impatience impatience;
   const MutexGuard guard(mutex_);
   Entry* entry = saved_.find(name);
   if (!entry) return;
@@ -204,15 +214,42 @@ void Offloader::use_saved(const void* name, tessalloc_stream stream, bool in_bac
   if (in_backward && saved_.count(SavedTensors::kAway) > 0) {
     try_to([&]() REQUIRES(mutex_) { fetch_ahead(entry->saved_at); });
   }
-  if (entry->place != SavedTensors::kHere) saved_.hand_over(*entry);
+  if (entry->place == SavedTensors::kLeaving || entry->place == SavedTensors::kArriving) {
+    saved_.hand_over(*entry);
+  }
+  if (entry->place == SavedTensors::kAway) fetch_past_other_streams(*entry);
+}
+
+void Offloader::fetch_past_other_streams(Entry& entry) {
+  const Origin origin = entry.shipment.origin;
+  Homecoming homecoming(blocks_, origin.size);
+  Address block = 0;
+  {
+    const MutexGap gap(mutex_);
+    block = supplies_.allocate(origin.bytes, *origin.stream);
+  }
+  if (entry.place != SavedTensors::kAway) {  // another thread has fetched it meanwhile
+    blocks_.free_behind_all_work(block);
+    if (entry.place != SavedTensors::kHere) saved_.hand_over(entry);
+    if (entry.place == SavedTensors::kAway) throw StuckDevice();
+    return;
+  }
+  try {
+    transport_.fetch_past_other_streams(entry.shipment, block);
+  } catch (const Error&) {
+    blocks_.free_behind_all_work(block);
+    throw;
+  }
+  homecoming.succeed();
+  saved_.hand_over_in(entry, block);
 }
 
 // The caller holds the tensor, so its entry stays while the lock is open.
 void Offloader::fetch_now(Entry& entry) {
   Courier& courier = transport_.courier();
   // Where no fence can be recorded, a block of the courier's own stream needs none.
-  for (bool needs_fence = !courier.may_be_capturing(); entry.place == SavedTensors::kAway;
-       needs_fence = false) {
+  for (bool needs_fence = !courier.may_be_capturing();
+       entry.place == SavedTensors::kAway && !courier.is_stuck(); needs_fence = false) {
     const Origin origin = entry.shipment.origin;
     Stream& stream = needs_fence ? *origin.stream : transport_.stream();
     Homecoming homecoming(blocks_, origin.size);
@@ -279,13 +316,20 @@ void Offloader::note_state(const tessalloc_tensor& tensor) {
 
 void Offloader::use_state(const tessalloc_tensor& tensor, size_t keep_free) {
   const Inside inside;
+  const Impatience impatience;
   const MutexGuard guard(mutex_);
-  if (state_.parked_bytes() == 0 || transport_.courier().may_be_capturing()) return;
+  Courier& courier = transport_.courier();
+  if (state_.parked_bytes() == 0 || courier.may_be_capturing() || courier.is_stuck()) return;
   const auto allocate = [&](const Origin& origin) REQUIRES(mutex_) -> Address {
-    if (blocks_.live() + origin.size + keep_free + stranded_ > blocks_.capacity()) return 0;
+    if (blocks_.live() + origin.size + keep_free + stranded_ > usable_capacity()) return 0;
     return supplies_.attempt(kNoPool, origin.bytes, *origin.stream, Effort::kSparing);
   };
   try_to([&]() REQUIRES(mutex_) { state_.bring_back(TensorHandle(tensor), allocate); });
+}
+
+bool Offloader::has_parked_state() {
+  const MutexGuard guard(mutex_);
+  return state_.parked_bytes() > 0;
 }
 
 bool Offloader::free_parked(Address address) {
@@ -305,7 +349,7 @@ void Offloader::begin_pass() {
   end_pass();
   forecast_.begin_pass(blocks_.demand());
   may_send_early_ = true;
-  if (capacity_ > 0) try_to([&]() REQUIRES(mutex_) { capacity_ = blocks_.capacity(); });
+  if (capacity_ > 0) try_to([&]() REQUIRES(mutex_) { capacity_ = usable_capacity(); });
 }
 
 void Offloader::end_pass() { forecast_.end_pass(take_peak()); }
@@ -326,6 +370,11 @@ OffloadedStep Offloader::end_step() {
     if (++steps_ % kStepsBeforeAdvice == 0) advise();
   }
   const HostStore& store = transport_.store();
+  if (store.has_pageable() && !std::exchange(has_warned_of_pageable_, true)) {
+    parts_.warnings.say(
+        "the driver pins no more host memory, as under WSL2, so activations are offloaded to "
+        "pageable memory, several times more slowly.");
+  }
   const uint64_t patience = parts_.budgets.may_offload() ? kQuietStepsBeforeUnpinning : 1;
   if (quiet_steps_ >= patience && store.pinned() > 0 && store.used() == 0) {
     try_to([&]() REQUIRES(mutex_) {

@@ -29,6 +29,7 @@ class Offloader {
     HostBudgets& budgets;
     const DeviceWarnings& warnings;
     size_t headroom;
+    size_t keep_free;  // Headroom::beside_host
   };
 
   Offloader(const Parts& parts, const DeviceBlocks& blocks, Supplies supplies)
@@ -53,6 +54,7 @@ class Offloader {
   void use_saved(const void* name, tessalloc_stream stream, bool in_backward) EXCLUDES(mutex_);
   void note_state(const tessalloc_tensor& tensor) EXCLUDES(mutex_);
   void use_state(const tessalloc_tensor& tensor, size_t keep_free) EXCLUDES(mutex_);
+  bool has_parked_state() EXCLUDES(mutex_);
   bool free_parked(Address address) EXCLUDES(mutex_);
   void forget(const void* name) EXCLUDES(mutex_);
 
@@ -76,6 +78,8 @@ class Offloader {
 
   void send_early() REQUIRES(mutex_);
   void fetch_now(Entry& entry) REQUIRES(mutex_);
+  void fetch_past_other_streams(Entry& entry) REQUIRES(mutex_);
+  size_t usable_capacity() REQUIRES(mutex_);
   void fetch_ahead(uint64_t saved_at) REQUIRES(mutex_);
   size_t fetch_margin() const REQUIRES(mutex_);
   size_t comfortable_level() const REQUIRES(mutex_);
@@ -104,7 +108,7 @@ class Offloader {
   size_t early_bytes_ GUARDED_BY(mutex_) = 0, sent_before_step_ GUARDED_BY(mutex_) = 0;
   size_t state_sent_before_window_ GUARDED_BY(mutex_) = 0;
   uint64_t steps_ GUARDED_BY(mutex_) = 0, quiet_steps_ GUARDED_BY(mutex_) = 0;
-  bool has_advised_ GUARDED_BY(mutex_) = false;
+  bool has_advised_ GUARDED_BY(mutex_) = false, has_warned_of_pageable_ GUARDED_BY(mutex_) = false;
 };
 
 }  // namespace tessalloc

@@ -65,29 +65,49 @@ void SavedTensors::forget(Entry& entry) {
   spare_entries_.push_back(entries_.extract(entry.tensor.name()));
 }
 
+template <class Visit>
+void SavedTensors::for_each_movable(bool must_find_all, Visit&& visit) {
+  constexpr size_t kLooksPerSearch = 32;
+  looks_earned_ += kLooksPerSearch;
+  const bool starts_over = looks_earned_ >= held_;
+  if (starts_over) first_unheld_ = held_ = looks_earned_ = 0;
+  Queue& here = places_[kHere];
+  const auto search = [&](uint64_t from, uint64_t to) {
+    bool are_all_held = from == first_unheld_;
+    for (auto at = here.lower_bound(from); at != here.end() && at->first < to;) {
+      Entry& entry = *(at++)->second;
+      const Address block = entry.must_stay ? 0 : entry.tensor.idle_address();
+      auto origin = block ? blocks_.origin_of(block) : std::nullopt;
+      are_all_held = are_all_held && !origin;
+      if (are_all_held) {
+        first_unheld_ = entry.key + 1;
+        ++held_;
+      }
+      if (origin && !visit(entry, block, std::move(*origin))) return false;
+    }
+    return true;
+  };
+  const uint64_t skipped_up_to = first_unheld_;
+  if (search(skipped_up_to, UINT64_MAX) && must_find_all && !starts_over) search(0, skipped_up_to);
+}
+
 size_t SavedTensors::movable_bytes(size_t enough) {
   size_t found = 0;
-  for (auto at = places_[kHere].begin(); at != places_[kHere].end() && found < enough; ++at) {
-    const Entry& entry = *at->second;
-    const Address block = entry.must_stay ? 0 : entry.tensor.idle_address();
-    if (const auto origin = block ? blocks_.origin_of(block) : std::nullopt) found += origin->size;
-  }
+  for_each_movable(
+      true, [&](Entry&, Address, const Origin& origin) { return (found += origin.size) < enough; });
   return found;
 }
 
 size_t SavedTensors::send(size_t bytes, bool may_wait) {
   size_t sent = 0;
-  for (auto at = places_[kHere].begin(); at != places_[kHere].end() && sent < bytes;) {
-    Entry& entry = *(at++)->second;
-    const Address block = entry.must_stay ? 0 : entry.tensor.idle_address();
-    auto origin = block ? blocks_.origin_of(block) : std::nullopt;
-    if (!origin) continue;
+  for_each_movable(may_wait, [&](Entry& entry, Address block, Origin origin) {
     // After the check, since another thread may have queued work on the tensor until then.
-    if (!transport_.courier().follow_all_work(may_wait)) break;
-    entry.shipment = transport_.send(block, std::move(*origin), false);
+    if (!transport_.courier().follow_all_work(may_wait)) return false;
+    entry.shipment = transport_.send(block, std::move(origin), false);
     sent += entry.shipment.origin.size;
     move(entry, kLeaving);
-  }
+    return sent < bytes;
+  });
   return sent;
 }
 
@@ -132,12 +152,25 @@ void SavedTensors::fetch(Entry& entry, Address block) {
 
 void SavedTensors::hand_over(Entry& entry) {
   Shipment& shipment = entry.shipment;
-  transport_.wait_for(shipment);
-  if (entry.place == kArriving) {
-    blocks_.restore(shipment.block, shipment.origin);
-    entry.tensor.set_address(shipment.block, false);
+  try {
+    transport_.wait_for(shipment);
+  } catch (const StuckDevice&) {
+    transport_.stop_waiting(shipment);
+    if (entry.place == kArriving) {
+      blocks_.free_behind_all_work(std::exchange(shipment.block, 0));
+      blocks_.add_away(shipment.origin.size);
+      return move(entry, kAway);
+    }
   }
-  transport_.discard(std::exchange(shipment, {}).copy);
+  hand_over_in(entry, entry.place == kArriving ? shipment.block : 0);
+}
+
+void SavedTensors::hand_over_in(Entry& entry, Address block) {
+  if (block) {
+    blocks_.restore(block, entry.shipment.origin);
+    entry.tensor.set_address(block, false);
+  }
+  transport_.discard(std::exchange(entry.shipment, {}).copy);
   move(entry, kHere);
 }
 

@@ -6,6 +6,11 @@
 // after the copy. It keeps its block until the copy has ended, and a use before then simply keeps
 // it. An arriving one has a new block, but the program gets that only at the use. Until then the
 // copy on the host is still right, so the block can be given up again without sending anything.
+//
+// Note [Held tensors]
+// Nothing tells when the program lets go of a saved tensor, and it may hold thousands of the
+// oldest. So a search starts behind those, and goes over them again only when the searches since
+// have earned that, or before a request would be refused.
 #pragma once
 
 #include <array>
@@ -59,13 +64,19 @@ class SavedTensors {
   Entry* next_away(uint64_t saved_at);
   // The caller has taken the tensor off the away bytes, and ordered the courier.
   void fetch(Entry& entry, Address block);
-  // For a tensor that is leaving or arriving. It is then here.
+  // For a tensor that is leaving or arriving. It is then here, or away if the courier is stuck.
   void hand_over(Entry& entry);
+  // For an away tensor whose bytes are in the block.
+  void hand_over_in(Entry& entry, Address block);
 
  private:
   using Entries = std::unordered_map<const void*, Entry>;
   using Queue = std::map<uint64_t, Entry*>;
 
+  // Calls `visit` with each tensor that can move, its block and its origin, until that returns
+  // false. See Note [Held tensors].
+  template <class Visit>
+  void for_each_movable(bool must_find_all, Visit&& visit);
   void put(Entry& entry, Place place);
   void take_out(const Entry& entry);
   void move(Entry& entry, Place place);
@@ -79,6 +90,9 @@ class SavedTensors {
   std::vector<Queue::node_type> spare_places_;
   std::array<size_t, kPlaces> bytes_ = {};
   uint64_t clock_ = 0;
+  // The keys below `first_unheld_` were held when last seen, and are so many.
+  uint64_t first_unheld_ = 0;
+  size_t held_ = 0, looks_earned_ = 0;
 };
 
 }  // namespace tessalloc

@@ -45,7 +45,11 @@ class StateTensors {
   std::map<uint64_t, TensorHandle> in_order_;
   std::unordered_map<const void*, uint64_t> numbers_;
   uint64_t count_ = 0;
-  std::unordered_map<Address, Shipment> parked_;  // by their address on the host
+  struct Parked {
+    Shipment shipment;
+    uint64_t captures;  // that had begun when it left. A later one may have kept its address
+  };
+  std::unordered_map<Address, Parked> parked_;  // by their address on the host
   // Earlier addresses of tensors that another thread took hold of just as they moved.
   std::multimap<const void*, Address> leftovers_;
   size_t parked_bytes_ = 0, sent_bytes_ = 0;

@@ -12,6 +12,8 @@ Shipment Transport::send(Address block, Origin origin, bool in_one_piece) {
       in_one_piece ? store_.take_in_one_piece(size, budget) : store_.take(size, budget), block};
   budgets_.note_pinned(store_.pinned());
   try {
+    // A copy to pageable memory holds the host until it has ended, with no time limit.
+    if (store_.has_pageable() && !work_.drain()) throw StuckDevice();
     shipment.end = courier_.start(Courier::kToHost, block, shipment.copy);
   } catch (const Error&) {
     blocks_.record_use(block, stream());  // some pieces may be queued
@@ -31,6 +33,11 @@ void Transport::fetch(Shipment& shipment, Address block) {
     throw;
   }
   shipment.block = block;
+  fetched_bytes_ += shipment.origin.size;
+}
+
+void Transport::fetch_past_other_streams(const Shipment& shipment, Address block) {
+  courier_.fetch_past_other_streams(block, shipment.origin.stream->handle(), shipment.copy);
   fetched_bytes_ += shipment.origin.size;
 }
 

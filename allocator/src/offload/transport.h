@@ -41,6 +41,7 @@ class Transport {
   Transport(int device, Gpu& gpu, PendingWork& work, Tallies& tallies, DeviceBlocks& blocks,
             HostBudgets& budgets)
       : device_(device),
+        work_(work),
         blocks_(blocks),
         budgets_(budgets),
         store_(gpu.driver),
@@ -56,6 +57,8 @@ class Transport {
   Shipment send(Address block, Origin origin, bool in_one_piece);
   void fetch(Shipment& shipment, Address block);
 
+  void fetch_past_other_streams(const Shipment& shipment, Address block);
+
   void wait_for(Shipment& shipment);
   // In place of that wait. Whoever frees the block, it is not reused before the copy has ended.
   void stop_waiting(Shipment& shipment);
@@ -68,6 +71,7 @@ class Transport {
 
  private:
   const int device_;
+  PendingWork& work_;
   DeviceBlocks& blocks_;
   HostBudgets& budgets_;
   HostStore store_;

@@ -1,16 +1,18 @@
-// Note [Collecting for a request]
-// Dead reference cycles may hold the memory that a request lacks. Python's collector needs the GIL,
-// for which there is no wait with a time limit, and the requesting thread may hold a lock of the
-// framework's that the GIL's holder, or a destructor, wants. So another thread takes the GIL and
-// collects, and the request waits for it only so long.
+// Note [Collecting cycles]
+// Dead reference cycles may hold memory that a job lacks, since Python's collector counts objects
+// and not bytes. A collection runs the program's finalisers, which may be bound to their thread. So
+// only the main thread collects, and it runs no bytecode of ours that could take a signal's
+// exception. A job pays for a collection out of a small share of its time, unless it was needed.
 #pragma once
+
+#include <functional>
+
+#include "tessalloc/origins.h"
 
 namespace tessalloc {
 
-// Runs `collect` on a new thread. False if it had not begun, or had not ended, in time.
-bool collect_on_another_thread(void (*collect)(int), int device);
-
-// On that thread. False if the request no longer waits.
-bool begin_collecting();
+// Returns false, and does nothing, on another thread, past the budget, or if the GIL is not to be
+// had soon. `was_needed` is asked afterwards. The caller holds no lock of ours.
+bool collect_cycles(const tessalloc_interpreter& python, const std::function<bool()>& was_needed);
 
 }  // namespace tessalloc

@@ -1,11 +1,20 @@
 #pragma once
 
 #include "os/preload/capture_gate.h"
+#include "os/preload/retry.h"
 
 namespace tessalloc::os {
 
-// The gate that every capture in this process passes; see Note [Capture gate]. Without the
-// preloaded library, the first call links the wrappers in. Null if the system forbids that.
-CaptureGate* watch_captures();
+// See Note [Capture gate].
+struct CaptureWatch {
+  CaptureGate* gate = nullptr;
+  bool sees_all = false;  // whether every capture in this process passes it
+};
+
+// Without the preloaded library, the first call links the wrappers in. The driver must be loaded.
+CaptureWatch watch_captures();
+
+// The preloaded library then calls both, and the wrappers that are linked in the second.
+void serve_wrappers(MakeRoom make_room, ExplainIpc explain_ipc);
 
 }  // namespace tessalloc::os

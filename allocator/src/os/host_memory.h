@@ -15,6 +15,19 @@ size_t host_memory_to_spare(const std::string& root = "");
 // can spare. A node that is missing, has no memory, or is the machine's only one adds no limit.
 size_t host_memory_to_spare(int node, const std::string& root = "");
 
+// While one lives, this thread's new pages come from that NUMA node as far as it has any. A policy
+// that the program has set stays.
+class NodePreference {
+ public:
+  explicit NodePreference(int node);
+  ~NodePreference();
+  NodePreference(const NodePreference&) = delete;
+  NodePreference& operator=(const NodePreference&) = delete;
+
+ private:
+  bool is_set_ = false;
+};
+
 tessalloc_host_memory host_memory(const std::string& root = "");
 
 }  // namespace tessalloc::os

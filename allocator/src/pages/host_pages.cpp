@@ -32,19 +32,18 @@ Block* HostPages::supply(const Request& request, size_t budget) {
       }
     }
     if (claimed) return heaps_.back(request, *claimed);
-    lacking ? add_pages(lacking, request.limit, budget)
-            : heaps_.add_segment(kLoanHeap, addresses, false);
+    lacking ? add_pages(lacking, request, budget) : heaps_.add_segment(kLoanHeap, addresses, false);
   }
 }
 
-Page* HostPages::create_on_device(size_t least, size_t limit) {
-  const size_t room = round_down(holdings_.room(limit, 0), table_.granule());
+Page* HostPages::create_on_device(size_t least, size_t limit, size_t keep_free) {
+  const size_t room = round_down(holdings_.room(limit, keep_free), table_.granule());
   return room >= least ? table_.create(std::min(room, sizes_.usual()), kLargeRange) : nullptr;
 }
 
-void HostPages::add_pages(size_t bytes, size_t limit, size_t budget) {
+void HostPages::add_pages(size_t bytes, const Request& request, size_t budget) {
   while (bytes > 0) {
-    const Page* page = create_on_device(table_.granule(), limit);
+    const Page* page = create_on_device(table_.granule(), request.limit, request.keep_free);
     if (!page) break;
     bytes = saturating_sub(bytes, page->size());
   }
@@ -71,19 +70,19 @@ size_t HostPages::bytes_in_use() {
   return sizes_.usual() * static_cast<size_t>(count);
 }
 
-void HostPages::move_to_device(size_t limit) {
+void HostPages::move_to_device(size_t limit, size_t keep_free) {
   release_.release_idle_host_pages();
   std::vector<Page*> spilled;
   for (Page& page : table_.pages()) {
     if (page.memory.on_host && page.home) spilled.push_back(&page);
   }
-  const std::vector<Page*> fresh = spare_device_pages(spilled.size(), limit);
+  const std::vector<Page*> fresh = spare_device_pages(spilled.size(), limit, keep_free);
   for (size_t i = 0; i < fresh.size(); ++i) replace(*spilled[i], *fresh[i]);
   release_.release_idle_host_pages();
 }
 
 // Up to `count` of the usual size: idle ones, and then new ones in place of other idle ones.
-std::vector<Page*> HostPages::spare_device_pages(size_t count, size_t limit) {
+std::vector<Page*> HostPages::spare_device_pages(size_t count, size_t limit, size_t keep_free) {
   const size_t size = sizes_.usual();
   const auto idle_ones = [&]() REQUIRES(growth_lock, block_lock) {
     std::vector<IdlePage> idle = heaps_.survey(is_finished, 0).idle;
@@ -100,7 +99,7 @@ std::vector<Page*> HostPages::spare_device_pages(size_t count, size_t limit) {
     const BlockGuard guard(lock_);
     suited = idle_ones().size();
   }
-  if (const size_t room = holdings_.room(limit, 0);
+  if (const size_t room = holdings_.room(limit, keep_free);
       suited + room / size < count && size > table_.granule()) {
     release_.release_finished_pages(count * size - room, nullptr);
   }
@@ -112,7 +111,7 @@ std::vector<Page*> HostPages::spare_device_pages(size_t count, size_t limit) {
     for (const IdlePage& entry : idle) found.push_back(entry.page);
   }
   while (found.size() < count) {
-    Page* page = create_on_device(size, limit);
+    Page* page = create_on_device(size, limit, keep_free);
     if (!page) break;
     found.push_back(page);
   }

@@ -33,15 +33,16 @@ class HostPages {
   size_t bytes_in_use() REQUIRES(growth_lock) EXCLUDES(block_lock);
 
   // No work may be pending or be submitted meanwhile, on any device that can reach these pages.
-  void move_to_device(size_t limit) REQUIRES(growth_lock) EXCLUDES(block_lock);
+  void move_to_device(size_t limit, size_t keep_free) REQUIRES(growth_lock) EXCLUDES(block_lock);
 
  private:
   // Returns null unless there is room for at least `least` bytes.
-  Page* create_on_device(size_t least, size_t limit) REQUIRES(growth_lock) EXCLUDES(block_lock);
-  void add_pages(size_t bytes, size_t limit, size_t budget) REQUIRES(growth_lock)
+  Page* create_on_device(size_t least, size_t limit, size_t keep_free) REQUIRES(growth_lock)
       EXCLUDES(block_lock);
-  std::vector<Page*> spare_device_pages(size_t count, size_t limit) REQUIRES(growth_lock)
+  void add_pages(size_t bytes, const Request& request, size_t budget) REQUIRES(growth_lock)
       EXCLUDES(block_lock);
+  std::vector<Page*> spare_device_pages(size_t count, size_t limit, size_t keep_free)
+      REQUIRES(growth_lock) EXCLUDES(block_lock);
   Page& map_either(Place place, Page& preferred, Page& other) REQUIRES(growth_lock)
       EXCLUDES(block_lock);
   void replace(Page& spilled, Page& fresh) REQUIRES(growth_lock) EXCLUDES(block_lock);

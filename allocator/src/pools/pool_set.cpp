@@ -49,11 +49,6 @@ PrivatePool& PoolSet::retain(tessalloc_pool id, const tessalloc_source* source) 
   return pool;
 }
 
-PrivatePool& PoolSet::stray() {
-  PrivatePool* pool = find(kStrayPool);
-  return pool ? *pool : retain(kStrayPool, nullptr);
-}
-
 void PoolSet::release(tessalloc_pool id) {
   PrivatePool& pool = in_use(id);
   if (--pool.users > 0) return;
@@ -95,8 +90,8 @@ bool PoolSet::release_surplus(const Stream& caller) {
   });
 }
 
-void PoolSet::hold(Block* block) {
-  Held& held = held_.emplace_back(Held{block, {}});
+void PoolSet::hold(Block* block, tessalloc_pool foreign) {
+  Held& held = held_.emplace_back(Held{block, {foreign}});
   for (auto& [key, pool] : pools_) {
     if (pool.openings == 0) continue;
     pool.in_graph = true;

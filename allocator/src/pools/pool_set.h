@@ -9,8 +9,9 @@
 
 namespace tessalloc {
 
-// Serves captures that nobody announced. Nor is their graphs' end known, so it is never released.
-constexpr tessalloc_pool kStrayPool = {UINT64_MAX, UINT64_MAX};
+// Holds plain memory that the driver gave although it called none free. It has a user only during
+// a request, so its idle segments go back whenever room is needed.
+constexpr tessalloc_pool kOverflowPool = {uint64_t{1} << 63, UINT64_MAX};
 
 // The private pools of one device, and their lifetimes. See Note [Private pools]. A pool goes away
 // only inside both locks, so a reference to one is valid for as long as either is held.
@@ -31,7 +32,6 @@ class PoolSet {
 
   PrivatePool& retain(tessalloc_pool id, const tessalloc_source* source)
       REQUIRES(growth_lock, block_lock);
-  PrivatePool& stray() REQUIRES(growth_lock, block_lock);
   void release(tessalloc_pool id) REQUIRES(block_lock);
   // A capture may be under way from `open` to `close`.
   void open(tessalloc_pool id, const Stream& stream) REQUIRES(growth_lock, block_lock);
@@ -41,8 +41,9 @@ class PoolSet {
   // As PrivatePool::release_surplus, for the first pool that has any.
   bool release_surplus(const Stream& caller) REQUIRES(growth_lock) EXCLUDES(block_lock);
 
-  // Keeps a freed block of the common heaps for as long as any pool that is open now.
-  void hold(Block* block) REQUIRES(block_lock);
+  // Keeps a freed block of the common heaps for as long as `foreign`, which may be kNoPool, and any
+  // pool that is open now.
+  void hold(Block* block, tessalloc_pool foreign) REQUIRES(block_lock);
   template <class Visit>
   void for_each_held(Visit&& visit) const REQUIRES(block_lock) {
     for (const Held& held : held_) visit(*held.block);

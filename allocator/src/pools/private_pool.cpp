@@ -53,11 +53,33 @@ Block* PrivatePool::grow(size_t size, Stream& stream, size_t limit, size_t keep_
   // A source's memory need not be the device's.
   const size_t room =
       source_ ? saturating_sub(limit, holdings_.reserved()) : holdings_.room(limit, keep_free);
+  if (!captures_at_start_) captures_at_start_ = ended_captures(stream.gpu().captures);
+  if (is_plain()) return grow_plain(size, stream, room);
+  // The headroom is tried before the pool turns to mapping.
+  if (prefers_plain()) {
+    Block* block = grow_plain(size, stream, room);
+    if (block || keep_free > 0) return block;
+  }
+  return ranges_.grow(heaps_[range_for(size)], size, stream, room);
+}
+
+Block* PrivatePool::grow_if_plain_first(size_t size, Stream& stream, size_t limit) {
+  if (is_plain() || !prefers_plain()) return nullptr;
+  return grow_plain(size, stream, holdings_.room(limit, 0));
+}
+
+// Ever larger requests leave plain segments behind that none of them fits.
+bool PrivatePool::prefers_plain() {
+  if (!has(TESSALLOC_POOL_PLAIN_FIRST)) return false;
+  const size_t room = holdings_.room(holdings_.limit(), 0);
+  const BlockGuard guard(lock_);
+  const size_t waste = saturating_sub(reserved_.current(), most_used_);
+  return waste <= std::max(most_used_ / 2, room / 4);
+}
+
+Block* PrivatePool::grow_plain(size_t size, Stream& stream, size_t room) {
   Heap& heap = heaps_[range_for(size)];
   const uint64_t captures = ended_captures(stream.gpu().captures);
-  if (!captures_at_start_) captures_at_start_ = captures;
-  if (!is_plain()) return ranges_.grow(heap, size, stream, room);
-
   const bool whole = has(TESSALLOC_POOL_NO_SPLIT);
   std::vector<size_t> sizes = plain_segment_sizes(size);
   if (whole) sizes = {sizes.back()};

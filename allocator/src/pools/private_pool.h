@@ -61,6 +61,13 @@ class PrivatePool {
   // Gives back one segment of the surplus. False if there is none.
   bool release_surplus(const Stream& caller) REQUIRES(growth_lock) EXCLUDES(block_lock);
   bool can_borrow() const REQUIRES(growth_lock) { return !is_plain(); }
+  bool has_source() const { return source_.has_value(); }
+  // As `grow` into the headroom, but only for a pool that has the choice and prefers plain memory.
+  Block* grow_if_plain_first(size_t size, Stream& stream, size_t limit) REQUIRES(growth_lock)
+      EXCLUDES(block_lock);
+  // As `grow`, by a plain segment of at most `room` bytes, whatever the driver calls free.
+  Block* grow_plain(size_t size, Stream& stream, size_t room) REQUIRES(growth_lock)
+      EXCLUDES(block_lock);
   Block* add_borrowed(Block* loan, size_t size, Stream& stream) EXCLUDES(block_lock);
   void release_idle() REQUIRES(growth_lock) EXCLUDES(block_lock);
   size_t stranded_bytes() const REQUIRES(growth_lock) { return ranges_.stranded_bytes(); }
@@ -72,6 +79,7 @@ class PrivatePool {
 
  private:
   bool is_plain() const REQUIRES(growth_lock);
+  bool prefers_plain() REQUIRES(growth_lock) EXCLUDES(block_lock);
   void note_use() REQUIRES(block_lock);
   std::vector<Span> idle_segments() EXCLUDES(block_lock);
   bool is_uncaptured(uint64_t ended_before, const Captures& captures) const REQUIRES(block_lock);

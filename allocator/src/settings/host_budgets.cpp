@@ -18,8 +18,8 @@ size_t count_in(const char* variable) {
 }  // namespace
 
 size_t ranks_on_this_machine() {
-  for (const char* variable :
-       {"LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"}) {
+  for (const char* variable : {"LOCAL_WORLD_SIZE", "PADDLE_LOCAL_SIZE", "LOCAL_SIZE",
+                               "OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS"}) {
     if (const size_t count = count_in(variable)) return count;
   }
   // One task of Slurm may start several ranks itself.
@@ -38,7 +38,10 @@ void HostBudgets::set(const Settings& settings) {
   spill_ = settings.spill;
 }
 
-size_t HostBudgets::share() const { return spare_ / ranks_on_this_machine(); }
+size_t HostBudgets::share() const {
+  return saturating_sub(spare_ / ranks_on_this_machine(),
+                        taken_by_others_ ? taken_by_others_() : 0);
+}
 
 size_t HostBudgets::offload(size_t spilled) const {
   const size_t bytes = last_offload_;

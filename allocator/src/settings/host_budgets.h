@@ -2,19 +2,25 @@
 
 #include <atomic>
 #include <cstddef>
+#include <functional>
+#include <utility>
 
 #include "settings/settings.h"
 
 namespace tessalloc {
 
 // The host memory that one device may use for offloading and for spill. Any thread may ask, and
-// the settings may change at any time. Where both are `auto`, they draw on one share.
+// the settings may change at any time. Where both are `auto`, they draw on one share, and so do
+// the process's other devices.
 class HostBudgets {
  public:
   explicit HostBudgets(const Settings& settings) { set(settings); }
 
   void set(const Settings& settings);
+  // Only before the first request.
+  void share_with(std::function<size_t()> taken) { taken_by_others_ = std::move(taken); }
   void note_pinned(size_t bytes) { pinned_ = bytes; }
+  size_t pinned() const { return pinned_; }
 
   bool may_offload() const { return offload_ != 0; }
   bool may_spill() const { return spill_ != 0; }
@@ -28,6 +34,7 @@ class HostBudgets {
   std::atomic<size_t> offload_{0}, last_offload_{0}, spill_{0}, pinned_{0};
   // As first seen, so that a rank which needs its share late gets as much as the others.
   std::atomic<size_t> spare_{0};
+  std::function<size_t()> taken_by_others_;
 };
 
 // How many ranks of the job share this machine, by what their launcher has put in the environment.

@@ -93,6 +93,14 @@ tessalloc_summary parse_summary(const std::string& value) {
   return parse_switch(value) ? TESSALLOC_SUMMARY_ON : TESSALLOC_SUMMARY_OFF;
 }
 
+tessalloc_jemalloc parse_jemalloc(const std::string& value) {
+  if (lowered(value) == "all") return TESSALLOC_JEMALLOC_ALL;
+  if (!succeeds([&] { parse_switch(value); })) {
+    reject_setting("'" + value + "' is none of on, off and all");
+  }
+  return parse_switch(value) ? TESSALLOC_JEMALLOC_TENSORS : TESSALLOC_JEMALLOC_OFF;
+}
+
 double parse_stall(const std::string& value) {
   return means_off(value) ? std::numeric_limits<double>::infinity() : parse_seconds(value);
 }
@@ -150,7 +158,7 @@ void assign(Settings& settings, const std::string& key, const std::string& value
   } else if (key == "device") {
     settings.switches.device = parse_switch(value);
   } else if (key == "jemalloc") {
-    settings.switches.jemalloc = parse_switch(value);
+    settings.switches.jemalloc = parse_jemalloc(value);
   } else if (key == "pinned") {
     settings.switches.pinned = parse_switch(value);
   } else if (key == "watchdog") {

@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "driver/driver.h"
-#include "os/preload/capture_gate.h"
+#include "os/capture_watch.h"
 
 namespace tessalloc {
 
@@ -14,8 +14,8 @@ namespace tessalloc {
 // and the gate sees those of every library, on every device. See Note [Capture gate].
 class Captures {
  public:
-  // Without a gate, a capture may be under way at any time.
-  explicit Captures(CaptureGate* gate) : gate_(gate) {}
+  // Unless the gate sees all, a capture may be under way at any time.
+  explicit Captures(os::CaptureWatch watch) : gate_(watch.gate), sees_all_(watch.sees_all) {}
 
   // A capture may begin on some stream. One thread at a time calls this.
   void announce(bool stream_can_be_asked) {
@@ -33,12 +33,15 @@ class Captures {
 
   bool is_any_seen() const { return gate_ && gate_->is_any_inside(); }
   uint64_t ever_seen() const { return gate_ ? gate_->entries() : 0; }
+  bool began_on(StreamHandle stream) const { return gate_ && gate_->is_origin(stream); }
+  // Whether the driver has to be asked if this stream is capturing. The null stream cannot be.
+  bool may_include(StreamHandle stream) const { return stream && (!sees_all_ || is_any_seen()); }
 
   // Returns what `action` does, or false without running it if a capture is under way. No capture
   // begins meanwhile.
   template <class Action>
   bool while_there_is_none(Action&& action) {
-    if (!gate_ || !gate_->try_shut()) return false;
+    if (!sees_all_ || !gate_->try_shut()) return false;
     const std::unique_ptr<CaptureGate, void (*)(CaptureGate*)> opener(
         gate_, [](CaptureGate* gate) { gate->open(); });
     return action();
@@ -46,6 +49,7 @@ class Captures {
 
  private:
   CaptureGate* gate_;
+  bool sees_all_;
   std::atomic<int> announced_{0};
   std::atomic<std::thread::id> announcer_{};
 };

@@ -67,11 +67,25 @@ void PendingWork::count_blocking_call(const Stream* caller) {
   tallies_.add(Tallies::kDriverCalls);
 }
 
-void PendingWork::wait_for(const Progress::Awaited& fence) {
+bool PendingWork::synchronize(Driver& driver, EventHandle event, BackgroundCall* by) {
+  const auto wait = [&driver, event] {
+    event ? driver.synchronize_event(event) : driver.synchronize();
+  };
+  constexpr double kYear = 365 * 86400;
+  if (!Impatience::now() || patience_ > kYear) {
+    wait();
+    return true;
+  }
+  const std::chrono::milliseconds limit(static_cast<int64_t>(1e3 * patience_));
+  return (by ? *by : impatient_wait_).ends_within(limit, wait);
+}
+
+bool PendingWork::wait_for(const Progress::Awaited& fence) {
   tallies_.add(Tallies::kHostWaits);
-  fence.progress->gpu().driver.synchronize_event(fence.event);
+  if (!synchronize(fence.progress->gpu().driver, fence.event)) return false;
   const BlockGuard guard(lock_);
   fence.progress->set_finished(fence.tick);
+  return true;
 }
 
 void PendingWork::wait_for(const std::vector<Progress*>& all, const Stream* caller) {
@@ -94,8 +108,7 @@ void PendingWork::catch_up_with(Progress& progress, const Stream* caller) {
   // Another device's capturing streams are not among ours.
   const bool unsure = &gpu == &gpu_ ? gpu.captures.may_hide() : gpu.captures.is_any_announced();
   const bool whole = !(fence && fence->tick == latest) && !unsure && !any_capturing(gpu, caller);
-  if (!whole && !fence) return;
-  whole ? gpu.driver.synchronize() : gpu.driver.synchronize_event(fence->event);
+  if ((!whole && !fence) || !synchronize(gpu.driver, whole ? nullptr : fence->event)) return;
   const BlockGuard guard(lock_);
   progress.set_finished(whole ? latest : fence->tick);
 }

@@ -5,8 +5,12 @@
 // may synchronise its own stream, allocate, and pass the block to a library with another stream.
 #pragma once
 
+#include <chrono>
+#include <optional>
 #include <vector>
 
+#include "os/background_call.h"
+#include "streams/impatience.h"
 #include "streams/stream_set.h"
 #include "support/tallies.h"
 
@@ -17,8 +21,13 @@ namespace tessalloc {
 // known to exist.
 class PendingWork {
  public:
-  PendingWork(BlockLock& lock, StreamSet& streams, Tallies& tallies)
-      : lock_(lock), streams_(streams), gpu_(streams.home()), tallies_(tallies) {}
+  // `patience` is the time limit of Note [Impatience], in seconds. It may be infinite.
+  PendingWork(BlockLock& lock, StreamSet& streams, Tallies& tallies, double patience)
+      : lock_(lock),
+        streams_(streams),
+        gpu_(streams.home()),
+        tallies_(tallies),
+        patience_(patience) {}
 
   const Captures& captures() const { return gpu_.captures; }
 
@@ -35,12 +44,20 @@ class PendingWork {
   // Counts a driver call that may block on pending work, before it is made.
   void count_blocking_call(const Stream* caller) EXCLUDES(block_lock);
 
-  // See Note [Waits] for who may call the next three.
-  void wait_for(const Progress::Awaited& fence) EXCLUDES(block_lock);
+  // Whether an impatient wait has given up on work that has still not ended.
+  bool is_stuck() { return impatient_wait_.is_any_late(); }
+  // Waits for the event, or with null for its whole device. False if it gave up. `by` makes the
+  // wait, in place of the one that `is_stuck` tells of.
+  bool synchronize(Driver& driver, EventHandle event, BackgroundCall* by = nullptr)
+      EXCLUDES(block_lock);
+
+  // See Note [Waits] for who may call the next three. The first returns false if it gave up.
+  bool wait_for(const Progress::Awaited& fence) EXCLUDES(block_lock);
   // Waits for all ticks of these so far: by a fence, or else by synchronising their device. Where a
   // capture may be under way, ticks without a fence stay unfinished.
   void wait_for(const std::vector<Progress*>& all, const Stream* caller) EXCLUDES(block_lock);
-  // Waits for all the work that the device has now. False if a capture rules that out.
+  // Waits for all the work that the device has now. False if a capture rules that out, or if it
+  // gave up.
   bool drain() EXCLUDES(block_lock);
 
  private:
@@ -52,6 +69,8 @@ class PendingWork {
   StreamSet& streams_;
   Gpu& gpu_;
   Tallies& tallies_;
+  const double patience_;
+  BackgroundCall impatient_wait_;
 };
 
 }  // namespace tessalloc

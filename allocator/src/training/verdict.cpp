@@ -107,7 +107,8 @@ Explanation explain(const Refusal& refusal, const Timeline& timeline) {
       refusal.limited ? refusal.ours - refusal.spilled - refusal.offloaded : refusal.total;
   // Rounded up, so that the advice holds as it is printed.
   const size_t enough = round_up(capacity + refusal.shortfall, kGiB / 100);
-  const size_t spill = round_up(refusal.spilled + refusal.shortfall, kMiB) / kMiB;
+  const size_t spill =
+      round_up(refusal.spilled + refusal.shortfall + refusal.headroom_of_spill, kMiB) / kMiB;
   std::string text = "\nThis is " + timeline.position() +
                      ". Verdict: " + tessalloc_verdict_name(finding.verdict) + ". " +
                      finding.evidence + "\nCure: " + finding.cure;

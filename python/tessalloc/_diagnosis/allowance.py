@@ -4,7 +4,7 @@ import time
 
 
 class Allowance:
-    """A few turns at once, and then one for each hundred times that the last one took."""
+    """A few turns at once, and then one for each 200 times that the last one took."""
 
     def __init__(self, turns: int) -> None:
         self._most = turns
@@ -20,5 +20,5 @@ class Allowance:
 
     def spend(self, began: float) -> None:
         """`began` is by time.monotonic()."""
-        self._seconds_per_turn = max(100 * (time.monotonic() - began), 1e-3)
+        self._seconds_per_turn = max(200 * (time.monotonic() - began), 1e-3)
         self._turns = max(0.0, self.turns() - 1)

@@ -1,4 +1,4 @@
-"""What the core is given in a process: Python's frames, a collector and the warning's words."""
+"""Joins the core to this Python, and completes the core's error and its warning of growth."""
 
 import atexit
 import ctypes
@@ -6,16 +6,16 @@ import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING
 
 from tessalloc._diagnosis import interpreter
-from tessalloc._diagnosis.cycles import Collector
+from tessalloc._diagnosis.effort import without_collections
 from tessalloc._diagnosis.scene import Copy
-from tessalloc._native import core, structs
+from tessalloc._native import core
 from tessalloc._os import processes
 from tessalloc._support import notices
+from tessalloc._support.interruptions import is_own
 
 if TYPE_CHECKING:
     from tessalloc._diagnosis.detective import Detective
@@ -29,16 +29,11 @@ class Attachment:
         allocator: ctypes.c_void_p,
         framework: str,
         module_call: CodeType | None,
-        is_capturing: Callable[[], bool],
     ) -> None:
         self.allocator, self._framework = allocator, framework
-        self.collector = Collector(allocator, is_capturing)
-        # The core calls these for as long as the process lives.
-        self.layout = interpreter.describe(module_call)
-        # Paddle counts bytes by thread, and would forget those that a passing thread had freed.
-        if framework == "torch":
-            self.layout.collect = structs.Collect(self.collector.for_request)
-        self.layout.warn_of_growth = structs.WarnOfGrowth(self._warn_of_growth)
+        self.layout = interpreter.describe(module_call)  # which the core reads for good
+        # A request of Paddle's is made under its locks, which a tensor's finaliser would take.
+        self.layout.collects_in_requests = framework == "torch"
         core.check(core.library().tessalloc_set_interpreter(allocator, ctypes.byref(self.layout)))
         _attachments[framework] = self  # an earlier one's allocator has been replaced
         if not self.layout.thread_state:
@@ -51,7 +46,7 @@ class Attachment:
         from tessalloc._diagnosis.detective import Detective  # most jobs never need these
 
         census = importlib.import_module(f"tessalloc._adapters.{self._framework}.census")
-        return Detective(self.allocator, census.take, self.collector, self._framework == "torch")
+        return Detective(self.allocator, census.take, self._framework == "torch")
 
     def refusal(self, text: str) -> Copy | None:
         """The live blocks at the refusal that this error tells of, if it is ours to explain."""
@@ -61,7 +56,9 @@ class Attachment:
             return None
         try:
             copy = Copy(self.allocator, int(ours[1]), at_refusal=True)
-        except (RuntimeError, ValueError):  # in the child of a fork, or a device that is not ours
+        except (RuntimeError, ValueError) as error:  # after a fork, or a device that is not ours
+            if not is_own(error):
+                raise
             return None
         return copy if copy.figures.request.bytes else None
 
@@ -74,20 +71,30 @@ class Attachment:
         is_fatal: bool,
     ) -> str:
         try:
-            return self.detective.rewrite_error(text, copy, error, handled, is_fatal)
+            with without_collections():
+                return self.detective.rewrite_error(text, copy, error, handled, is_fatal)
         except Exception as failure:  # the error matters more than its details
+            if not is_own(failure):
+                raise
             return f"{text}\nWho holds the memory could not be found: {failure!r}"
 
-    def _warn_of_growth(self, device: int, words: bytes) -> int:
-        plain = words.decode(errors="replace")
+    def warn_of_growth(self) -> None:
+        library, device = core.library(), ctypes.c_int()
+        if not (words := library.tessalloc_take_warning(self.allocator, ctypes.byref(device))):
+            return
+        plain, text = words.decode(errors="replace"), None
         try:
-            text = self.detective.complete_warning(device, plain)
-        except Exception as error:  # the warning matters more than its details
-            text = f"{plain} Who holds the memory could not be found: {error!r}"
-        if text is None:
-            return 0
-        processes.write_to_stderr(f"tessalloc: warning: GPU {device}: {text}\n")
-        return 1
+            with without_collections():
+                text = self.detective.complete_warning(device.value, plain)
+        except Exception as failure:  # the warning matters more than its details
+            if not is_own(failure):
+                raise
+            text = f"{plain} Who holds the memory could not be found: {failure!r}"
+        finally:
+            if text is None:
+                library.tessalloc_withdraw_warning(self.allocator, device)
+            else:
+                processes.write_to_stderr(f"tessalloc: warning: GPU {device.value}: {text}\n")
 
 
 _attachments: dict[str, Attachment] = {}

@@ -2,21 +2,20 @@
 
 import gc
 import re
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from itertools import groupby
 from types import CodeType, FrameType
 from typing import Any, ClassVar
 
-from tessalloc._diagnosis import keepers, roots, stacks
+from tessalloc._diagnosis import keepers, roots, stacks, unreached
+from tessalloc._diagnosis.effort import Deadline, Effort
 from tessalloc._diagnosis.graphs import Graphs
+from tessalloc._diagnosis.interpreter import variables
 from tessalloc._diagnosis.keepers import Keeper
-from tessalloc._diagnosis.references import Walk, attributes, variables
+from tessalloc._diagnosis.references import Walk, attributes
 from tessalloc._diagnosis.scene import Block, Scene, total
 from tessalloc._native import structs
-
-_LONGEST_SECONDS = 10
 
 
 class Census(ABC):
@@ -25,12 +24,17 @@ class Census(ABC):
     KINDS: ClassVar[tuple[type, type, type]]  # tensors, modules and optimizers
     MODULE_CALL: ClassVar[CodeType]
     SUBMODULES: ClassVar[str]  # the attribute of a module that holds them by name
+    UNTRACKED_DEPTH: ClassVar[int] = 0  # how far a tensor may lie from what the collector tracks
     _graphs: Graphs
 
-    def __init__(self, scene: Scene, is_followed: Callable[[object], bool] = gc.is_tracked) -> None:
+    def __init__(
+        self, scene: Scene, effort: Effort, is_followed: Callable[[object], bool] = gc.is_tracked
+    ) -> None:
         self._scene, self._live = scene, scene.still_live()
-        deadline, kinds = time.thread_time() + _LONGEST_SECONDS, self.KINDS
-        self._walk = Walk(lambda kind: issubclass(kind, kinds), deadline, is_followed)
+        self._deadline, kinds = Deadline(effort.seconds), self.KINDS
+        self._walk = Walk(
+            lambda kind: issubclass(kind, kinds), self._deadline, effort.objects, is_followed
+        )
         self._modules: list[Any] = []
         self._optimizers: list[Any] = []
 
@@ -63,9 +67,12 @@ class Census(ABC):
                 tensors.append(each)
         self._take_tensors(tensors)
 
-    def _is_much_left(self) -> bool:
+    def _share_left(self) -> float:
         left = total(block for block in self._live.values() if not block.keeper)
-        return left > self._scene.figures.live_bytes // 20 and not self._walk.is_late()
+        return left / max(int(self._scene.figures.live_bytes), 1)
+
+    def _is_much_left(self) -> bool:
+        return self._share_left() > 1 / 20 and not self._walk.has_run_out
 
     def search(self, error: BaseException | None, handled: BaseException | None) -> None:
         """`handled` is the exception whose `except` block was running.
@@ -91,18 +98,20 @@ class Census(ABC):
             lambda: walk.from_roots(roots.of_last_error(), "error"),
             lambda: walk.from_roots(outputs),
             lambda: walk.resume("error"),
+            lambda: walk.resume("long"),
         ):
             if self._is_much_left():
                 self._take(search())  # type: ignore[no-untyped-call]
-        if self._is_much_left() or (error and not error.__traceback__):
+        has_time = unreached.seconds_needed(self.UNTRACKED_DEPTH) < self._deadline.seconds_left()
+        is_whole = has_time and not walk.has_gaps
+        if is_whole and (self._is_much_left() or (error and not error.__traceback__)):
             self._search_the_unreached()
-
-    def _all_objects(self) -> list[Any]:
-        return gc.get_objects()
+        is_cut_short = not is_whole or self._deadline.is_late()
+        self._scene.is_unexplained = is_cut_short and self._share_left() > 1 / 5
 
     def _search_the_unreached(self) -> None:
-        walk, everything = self._walk, self._all_objects()
-        kinds = {kind for kind in set(map(type, everything)) if issubclass(kind, self.KINDS)}
+        walk = self._walk
+        everything = unreached.instances((*self.KINDS, FrameType), self.UNTRACKED_DEPTH)
         # The frames of an error that is still being raised are held only by the interpreter.
         frames = [
             each for each in everything if type(each) is FrameType and not walk.has_seen(each)
@@ -111,7 +120,9 @@ class Census(ABC):
         for group in roots.of_frames(frames, self.MODULE_CALL):
             self._take(walk.from_roots(group))
         unseen = Keeper("", "", keepers.UNSEEN)
-        self._take(walk.from_roots((unseen, each) for each in everything if type(each) in kinds))
+        self._take(
+            walk.from_roots((unseen, each) for each in everything if type(each) is not FrameType)
+        )
         everything.clear()
         frames.clear()
 
@@ -119,8 +130,8 @@ class Census(ABC):
         job = self._scene.job
         calls = [frame for frame in frames if frame.f_code is self.MODULE_CALL]
         outermost = min(calls, key=roots.depth, default=None)
-        if outermost and job.batch is None:
-            module, *arguments = variables(outermost).values()
+        if outermost and job.batch is None and (found := variables(outermost)):
+            module, *arguments = found.values()
             job.is_evaluating = attributes(module).get("training") is False
             # A detector takes a list of images, whose first dimension is no batch.
             shape: list[int] = next(
@@ -143,7 +154,7 @@ class Census(ABC):
             planned |= self._take_optimizer(optimizer)
         for block in self._scene.blocks:
             if block.role == stacks.REST:
-                block.role = _role_by_origin(block, _activity(self._scene.request))
+                block.role = _role_by_origin(block, self._scene)
         self._graphs.finish(self._scene.blocks)
         job.optimizers, job.reuses_weights = len(self._optimizers), self._graphs.reuse_weights()
         job.full_state = self._scene.bytes_in(stacks.WEIGHTS)
@@ -153,7 +164,7 @@ class Census(ABC):
     def _module_names(self) -> dict[int, str]:
         """Layers that differ only in a number get one name, as in `GPT.blocks.*.mlp (Linear)`."""
         children = {id(each): attributes(each).get(self.SUBMODULES) or {} for each in self._modules}
-        owned = {id(child) for members in children.values() for child in members.values()}
+        owned = {id(child) for members in children.values() for child in list(members.values())}
         waiting = [(each, "") for each in self._modules if id(each) not in owned]
         names: dict[int, str] = {}
         while waiting:
@@ -161,7 +172,7 @@ class Census(ABC):
             kind = type(module).__name__
             if id(module) not in names:
                 names[id(module)] = f"{path} ({kind})" if path else kind
-                for name, child in children.get(id(module), {}).items():
+                for name, child in list(children.get(id(module), {}).items()):
                     waiting.append((child, f"{path or kind}.{re.sub(r'^[0-9]+$', '*', name)}"))
         return names
 
@@ -170,14 +181,15 @@ def _activity(block: Block) -> str:
     return block.stack.activity if block.stack else stacks.OTHER
 
 
-def _role_by_origin(block: Block, refused_in: str) -> str:
+def _role_by_origin(block: Block, scene: Scene) -> str:
     """For what no object explains. Lightning, for one, moves its model away after an error."""
     if block.flags & structs.EXPORTED and not block.keeper:
         return stacks.SHARED
     if _activity(block) == stacks.BUILDING:
         return stacks.WEIGHTS
     if not block.is_gone:
-        return stacks.REST
-    if _activity(block) == stacks.BACKWARD != refused_in:
+        was_missed = scene.is_unexplained and _activity(block) == stacks.STEPPING
+        return stacks.OPTIMIZER if was_missed else stacks.REST
+    if _activity(block) == stacks.BACKWARD != _activity(scene.request):
         return stacks.GRADIENTS
     return stacks.OPTIMIZER if _activity(block) == stacks.STEPPING else stacks.TEMPORARIES

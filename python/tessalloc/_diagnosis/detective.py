@@ -7,13 +7,13 @@ from collections.abc import Callable
 
 from tessalloc._diagnosis import explanation, keepers, piles, stacks, verdicts
 from tessalloc._diagnosis.allowance import Allowance
-from tessalloc._diagnosis.cycles import Collector
+from tessalloc._diagnosis.effort import BRIEF, THOROUGH, Effort
 from tessalloc._diagnosis.explanation import Explanation
 from tessalloc._diagnosis.scene import Copy, Scene, total
 from tessalloc._diagnosis.verdicts import Finding
 from tessalloc._native import core
 
-Census = Callable[[Scene, BaseException | None, BaseException | None], None]
+Census = Callable[[Scene, Effort, BaseException | None, BaseException | None], None]
 # The lines that training/verdict.cpp writes.
 _CORES_WORDS = re.compile(
     r"(?P<opening>.*?)\n(?P<position>This is [^\n]*?\)\.) Verdict: (?P<verdict>\w+)\. "
@@ -23,30 +23,25 @@ _CORES_WORDS = re.compile(
 )
 _POINTER = " `tessalloc fit SCRIPT` measures whole steps, and says which batch would fit."
 _TURNS = 8
-_UNEXAMINED = Finding(
-    "undecided",
-    "Many requests have just been refused, so this one was not examined.",
-    "tessalloc.explain() shows who holds the memory.",
-)
+_TOO_MANY_ERRORS = "Many requests have just been refused, so this one was not examined."
 
 
 class Detective:
-    def __init__(
-        self, allocator: ctypes.c_void_p, census: Census, collector: Collector, has_fit: bool = True
-    ) -> None:
+    def __init__(self, allocator: ctypes.c_void_p, census: Census, has_fit: bool = True) -> None:
         self._has_fit = has_fit
-        self._allocator, self._census, self._collector = allocator, census, collector
-        self._allowance = Allowance(_TURNS)
+        self._allocator, self._census = allocator, census
+        self._allowance, self._allowance_for_growth = Allowance(_TURNS), Allowance(_TURNS)
         self._harmless_up_to: dict[int, int] = {}  # live bytes, by device
         self._latest: tuple[object, Finding, list[str], bool] | None = None
 
     def _examine(
-        self, copy: Copy, error: BaseException | None, handled: BaseException | None
+        self, copy: Copy, effort: Effort, error: BaseException | None, handled: BaseException | None
     ) -> tuple[Scene, piles.Piles, Explanation]:
         scene = Scene(copy)
-        self._census(scene, error, handled)
+        self._census(scene, effort, error, handled)
         unseen = [b for b in scene.blocks if b.keeper and b.keeper.source == keepers.UNSEEN]
-        if total(unseen) > scene.figures.live_bytes / 20 and self._collector.collect(scene.device):
+        is_much = total(unseen) > scene.figures.live_bytes / 20
+        if is_much and core.collect_cycles(self._allocator, scene.device):
             live, garbage = scene.still_live(), keepers.Keeper("", "", keepers.GARBAGE)
             for block in unseen:
                 block.keeper = block.keeper if block.address in live else garbage
@@ -54,7 +49,7 @@ class Detective:
         return scene, found, explanation.explain(scene, found.growing + found.swelling)
 
     def explain(self, device: int, handled: BaseException | None) -> Explanation:
-        return self._examine(Copy(self._allocator, device, False), None, handled)[2]
+        return self._examine(Copy(self._allocator, device, False), THOROUGH, None, handled)[2]
 
     def complete_warning(self, device: int, text: str) -> str | None:
         """None if the growth is harmless. The core then asks again at each step."""
@@ -62,9 +57,13 @@ class Detective:
         live, available = copy.figures.live_bytes, copy.figures.available_bytes
         if live < self._harmless_up_to.get(device, 0):
             return None
-        if self._collector.collect(device) > available // 50:
+        if self._allowance_for_growth.turns() < 1:
             return None
-        scene, found, facts = self._examine(copy, None, None)
+        if core.collect_cycles(self._allocator, device) > available // 50:
+            return None
+        began = time.monotonic()
+        scene, found, facts = self._examine(copy, BRIEF, None, None)
+        self._allowance_for_growth.spend(began)
         if not facts["growth"]:
             if total(b for b in found.settled if b.role == stacks.OPTIMIZER) >= available / 50:
                 self._harmless_up_to[device] = live + available // 16
@@ -99,7 +98,8 @@ class Detective:
             _, finding, facts, has_steps = self._latest
         elif is_fatal or self._allowance.turns() >= (_TURNS / 2 if is_probe else 1):
             began = time.monotonic()
-            scene, found, explained = self._examine(copy, error, handled)
+            effort = THOROUGH if is_fatal else BRIEF
+            scene, found, explained = self._examine(copy, effort, error, handled)
             scene.job.offloads = "Offloading " in words["opening"]
             finding = verdicts.judge(scene, found, by_steps)
             is_growth = finding.verdict == "growth" and explained["growth"]
@@ -110,8 +110,8 @@ class Detective:
             self._latest = (key, finding, facts, has_steps)
             self._allowance.spend(began)
         else:
-            is_sure = is_probe or by_steps.verdict in ("growth", "external", "fragmentation")
-            finding, facts, has_steps = by_steps if is_sure else _UNEXAMINED, [], True
+            finding = by_steps if is_probe else verdicts.unexamined(by_steps, _TOO_MANY_ERRORS)
+            facts, has_steps = [], True
 
         position = f"{words['position']} " if has_steps else ""
         lines = [f"{position}Verdict: {finding.verdict}. {finding.evidence}"]

@@ -5,12 +5,34 @@ the version is unknown, the core reads no frames, and explanations name no lines
 """
 
 import ctypes
+import functools
+import gc
+import inspect
 import sys
 import sysconfig
-from types import CodeType, FrameType
+import threading
+from types import CellType, CodeType, FrameType
+from typing import Any
 
 from tessalloc._native.structs import Interpreter
+from tessalloc._support.interruptions import OwnFailures
 
+_FUNCTIONS = {
+    "holds_gil": "PyGILState_Check",
+    "this_thread": "PyThread_get_thread_ident",
+    "take_gil": "PyGILState_Ensure",
+    "give_gil": "PyGILState_Release",
+    "call": "PyObject_CallNoArgs",
+    "as_double": "PyLong_AsDouble",
+    "release": "Py_DecRef",
+    "check_signals": "PyErr_CheckSignals",
+    "error_occurred": "PyErr_Occurred",
+    "fetch_error": "PyErr_Fetch",
+    "restore_error": "PyErr_Restore",
+    "add_pending_call": "Py_AddPendingCall",
+}
+# The core calls these, even if the program puts something else under their names.
+_COLLECT, _COUNT_BLOCKS = gc.collect, sys.getallocatedblocks
 _FIELDS = (
     *("frame_in_state", "frame_in_cframe", "code_in_frame", "previous_in_frame"),
     *("instruction_in_frame", "locals_in_frame"),
@@ -91,7 +113,13 @@ def _fill(layout: Interpreter, offsets: tuple[int, ...]) -> bool:
 def describe(module_call: CodeType | None) -> Interpreter:
     """`module_call` is the method that runs a module. `thread_state` is None if no frame can be
     read."""
-    layout = Interpreter(holds_gil=_function("PyGILState_Check"), module_call=id(module_call))
+    layout = Interpreter(
+        module_call=id(module_call),
+        collect=id(_COLLECT),
+        count_blocks=id(_COUNT_BLOCKS),
+        main_thread=threading.main_thread().ident,
+        **{field: _function(name) for field, name in _FUNCTIONS.items()},
+    )
     offsets = _LAYOUTS.get(sys.version_info[:2])
     is_usual = (
         sys.implementation.name == "cpython"
@@ -101,3 +129,37 @@ def describe(module_call: CodeType | None) -> Interpreter:
     if not (offsets and is_usual and _fill(layout, offsets)):
         layout.thread_state = None
     return layout
+
+
+@functools.cache
+def _first_slot() -> int | None:
+    layout = describe(None)
+    return layout.locals_in_frame // _WORD if layout.thread_state else None
+
+
+def variables(frame: FrameType) -> dict[str, object]:
+    """A function's. Before Python 3.13, `f_locals` writes a copy of them into the frame, which
+    keeps them alive and which a debugger writes back. So the frame's slots are read instead."""
+    code = frame.f_code
+    if not code.co_flags & inspect.CO_OPTIMIZED:
+        return {}
+    if sys.version_info >= (3, 13):
+        return dict(frame.f_locals.items())
+    if (first := _first_slot()) is None:
+        return {}
+    cells, pointer = (*code.co_cellvars, *code.co_freevars), ctypes.POINTER(ctypes.py_object)
+    names = [*code.co_varnames, *cells]
+    if sys.version_info >= (3, 11):
+        # This pointer is the frame object's own, so it follows slots that move as the call ends.
+        slots: Any = pointer.from_address(id(frame) + _DATA_IN_FRAME_OBJECT)
+        names = [*dict.fromkeys((*code.co_varnames, *code.co_cellvars)), *code.co_freevars]
+    else:
+        slots = ctypes.cast(id(frame), pointer)
+    found = {}
+    for index, name in enumerate(names, first):
+        with OwnFailures(ValueError):  # it is not bound
+            value = slots[index]
+            found[name] = (
+                value.cell_contents if name in cells and type(value) is CellType else value
+            )
+    return found

@@ -4,41 +4,29 @@ It runs none of the objects' own code: `isinstance` and `getattr` could, so type
 """
 
 import collections
-import contextlib
 import gc
-import inspect
 import sys
-import time
 from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from types import FrameType, FunctionType, MemberDescriptorType, ModuleType, TracebackType
 from typing import Any
 
+from tessalloc._diagnosis.effort import Deadline
 from tessalloc._diagnosis.keepers import STORED_ERROR, VARIABLE, Keeper
+from tessalloc._support.interruptions import OwnFailures
 
 Root = tuple[Keeper, object]
 _SEQUENCES = (list, tuple, collections.deque, set, frozenset)
 # A module shows these as attributes.
 _HIDDEN_DICTS = ("._modules", "._sub_layers", "._parameters", "._buffers")
-_MANY = 100_000  # a container this long is more likely a dataset
+_WIDE = 256  # a container this long may be a dataset, so a few of its items are looked at first
+_PROBED_ITEMS, _PROBED_OBJECTS = 4, 32
+_MOST_LABELS = 100_000
 _LONGEST_NAME = 120
 
 
-def variables(frame: FrameType) -> dict[str, object]:
-    """A function's. Before Python 3.13 the frame keeps the copy that `f_locals` makes, and with it
-    tensors that the function has let go of since, so that copy is emptied."""
-    if not frame.f_code.co_flags & inspect.CO_OPTIMIZED:
-        return {}
-    view = frame.f_locals
-    found = dict(view)
-    if type(view) is dict and sys.getrefcount(view) <= 3:  # or the function has called locals()
-        code = frame.f_code
-        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
-            view.pop(name, None)
-    return found
-
-
 def attributes(owner: object) -> dict[str, Any]:
-    with contextlib.suppress(AttributeError, TypeError):
+    with OwnFailures(AttributeError, TypeError):
         if type(found := object.__getattribute__(owner, "__dict__")) is dict:
             return found
     return {}
@@ -48,41 +36,57 @@ def _subscript(key: object) -> str:
     return f"[{key!r}]" if type(key) in (int, str) and len(repr(key)) <= 32 else "[...]"
 
 
+def _container_type(kind: type) -> Any:
+    return next((each for each in (dict, *_SEQUENCES) if issubclass(kind, each)), None)
+
+
+def _items(container: object, base: Any, most: int) -> list[object]:
+    items = dict.values(container) if base is dict else base.__iter__(container)  # type: ignore[arg-type]
+    with OwnFailures(RuntimeError):  # another thread has changed it
+        return list(islice(items, most))
+    return []
+
+
 def _labels(owner: Any, as_attributes: bool) -> dict[int, str]:
     """What leads from `owner` to each of its members, by id."""
     kind = type(owner)
     if issubclass(kind, dict):
         return {
             id(value): f".{key}" if as_attributes and type(key) is str else _subscript(key)
-            for key, value in list(dict.items(owner))
+            for key, value in list(islice(dict.items(owner), _MOST_LABELS))
         }
-    if base := next((each for each in _SEQUENCES if issubclass(kind, each)), None):
-        return {id(value): f"[{index}]" for index, value in enumerate(list(base.__iter__(owner)))}
+    if base := _container_type(kind):
+        items = _items(owner, base, _MOST_LABELS)
+        return {id(value): f"[{index}]" for index, value in enumerate(items)}
     if kind is FunctionType:
         cells = zip(owner.__code__.co_freevars, owner.__closure__ or (), strict=True)
         return {id(cell): f".{name}" for name, cell in cells}
     labels = {id(value): f".{name}" for name, value in list(attributes(owner).items())}
     for ancestor in kind.__mro__:
-        for name, member in vars(ancestor).items():
+        for name, member in list(vars(ancestor).items()):
             if type(member) is MemberDescriptorType:
-                with contextlib.suppress(AttributeError):
+                with OwnFailures(AttributeError):
                     labels.setdefault(id(member.__get__(owner)), f".{name}")
     return labels
 
 
 class Walk:
-    """Errors, a notebook's shell and very long containers are set aside, so that the caller can
-    learn what only they keep."""
+    """Errors and a notebook's shell are set aside, so that the caller can learn what only they
+    keep. So are long containers that show nothing wanted, since they could take all the time."""
 
     def __init__(
         self,
         is_wanted: Callable[[type], bool],
-        deadline: float,
+        deadline: Deadline,
+        most_objects: int,
         is_followed: Callable[[object], bool] = gc.is_tracked,
     ) -> None:
-        """`deadline` is by time.thread_time(). `is_followed` sifts out numbers and the like."""
+        """`is_followed` sifts out numbers and the like."""
         self._is_wanted, self._deadline, self._is_followed = is_wanted, deadline, is_followed
-        self._treatments: dict[type, str] = {}
+        self._most_objects = most_objects
+        self.has_gaps = False  # some objects were left out
+        self.has_run_out = False  # and not only within long containers
+        self._treatments: dict[int, tuple[str, Any]] = {}  # by a type's id, with its container type
         self._owners: dict[int, object] = {}  # a Keeper for a root
         self._keepers: dict[int, Keeper] = {}
         self._labels: dict[int, dict[int, str]] = {}
@@ -96,8 +100,8 @@ class Walk:
     def has_seen(self, something: object) -> bool:
         return id(something) in self._owners
 
-    def is_late(self) -> bool:
-        return time.thread_time() > self._deadline
+    def _learn(self, kind: type) -> tuple[str, Any]:
+        return self._treatments.setdefault(id(kind), (self._treatment(kind), _container_type(kind)))
 
     def _treatment(self, kind: type) -> str:
         if issubclass(kind, (BaseException, TracebackType, FrameType)):
@@ -127,23 +131,49 @@ class Walk:
         fresh, self.aside[into] = self.aside[into], []
         return self._search(fresh, into)
 
+    def _is_promising(self, container: object, base: Any) -> bool:
+        items = _items(container, base, _WIDE)
+        for item in items[:: _WIDE // _PROBED_ITEMS]:
+            near = [item]
+            for each in islice(near, _PROBED_OBJECTS):
+                treatment, inner = self._treatments.get(id(type(each))) or self._learn(type(each))
+                if treatment in ("wanted", "error"):
+                    return True
+                if treatment == "plain" and not issubclass(type(each), (type, FunctionType)):
+                    members = _items(each, inner, 8) if inner else gc.get_referents(each)
+                    near += filter(self._is_followed, members)
+        return False
+
     def _search(self, fresh: list[object], into: str) -> Iterator[Any]:
         queue, owners, treatments = collections.deque(fresh), self._owners, self._treatments
+        deadline, most = self._deadline, self._most_objects
+        if into == "long":  # which leaves most of the effort to later searches
+            deadline = Deadline(deadline.seconds_left() / 4)
+            most = len(owners) + (most - len(owners)) // 4
         count = 0
-        while queue and not (count % 1024 == 0 and self.is_late()):
+        while queue:
+            if len(owners) > most or (count % 256 == 0 and deadline.is_late()):
+                self.has_gaps = True
+                self.has_run_out |= into != "long"
+                return
             count += 1
             owner = queue.popleft()
-            kind = type(owner)
-            treatment = treatments.get(kind) or treatments.setdefault(kind, self._treatment(kind))
+            treatment, base = treatments.get(id(type(owner))) or self._learn(type(owner))
             if treatment == "wanted":
                 yield owner
-            elif treatment not in ("plain", into):
+            elif treatment != "plain" and treatment != into:
                 self.aside.get(treatment, []).append(owner)
                 continue
-            members = gc.get_referents(owner)
-            if len(members) > _MANY and not into:
+            length = base.__len__(owner) if base else 0
+            if length < _WIDE:
+                members = gc.get_referents(owner)
+            elif into != "long" and not self._is_promising(owner, base):
                 self.aside["long"].append(owner)
                 continue
+            else:
+                count, room = 0, max(most - len(owners), 0) // 2
+                self.has_gaps |= length > room
+                members = _items(owner, base, room) if length > room else gc.get_referents(owner)
             for member in filter(self._is_followed, members):
                 if id(member) not in owners:
                     owners[id(member)] = owner
@@ -178,8 +208,8 @@ class Walk:
         kind = type(member)
         if parent and not label and issubclass(kind, dict) and parent.items is None:
             return parent  # an object's own attributes
-        base = next((each for each in (dict, *_SEQUENCES) if issubclass(kind, each)), None)
-        is_stored = above.source == VARIABLE and self._treatments.get(kind) == "error"
+        treatment, base = self._treatments.get(id(kind)) or self._learn(kind)
+        is_stored = above.source == VARIABLE and treatment == "error"
         if is_stored and above.items:
             label = ""  # so that the errors in one list count together
         return Keeper(

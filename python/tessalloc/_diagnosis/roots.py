@@ -6,8 +6,9 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FrameType
 
 from tessalloc._diagnosis import keepers
+from tessalloc._diagnosis.interpreter import variables
 from tessalloc._diagnosis.keepers import Keeper
-from tessalloc._diagnosis.references import Root, attributes, variables
+from tessalloc._diagnosis.references import Root, attributes
 from tessalloc._diagnosis.stacks import is_users
 
 _CELL_OUTPUT = re.compile(r"_{1,3}|_\d+|_oh|Out")

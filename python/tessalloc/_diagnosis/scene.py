@@ -94,6 +94,7 @@ class Scene:
 
         self._copy = copy
         self.device, self.figures, self.job = copy.device, copy.figures, Job()
+        self.is_unexplained = False  # the search ended before it had found who keeps much of it
         self.blocks = sorted((block(*row) for row in copy.rows()), key=lambda each: each.number)
         self.request = block(*_BLOCK.unpack(bytes(copy.figures.request)))
         self.available: int = self.figures.available_bytes

@@ -20,6 +20,7 @@ _RELEASES = {
     keepers.GARBAGE: "They have now been collected. Break the cycle, or call gc.collect() sooner.",
 }
 _OFFLOAD = "Or let `tessalloc run --offload` move saved activations to the host."
+_TOO_MANY_OBJECTS = "The job has more Python objects than could be searched in the time allowed."
 
 
 class Finding(NamedTuple):
@@ -270,9 +271,18 @@ class _Judge:
         return Finding("too_large", f"{evidence} {self._needs}", self._with_advice(cure))
 
 
+def unexamined(by_steps: Finding, reason: str) -> Finding:
+    """What can be said without knowing who keeps the memory."""
+    if by_steps.verdict in ("growth", "external", "fragmentation"):
+        return by_steps
+    return Finding("undecided", reason, "tessalloc.explain() shows who holds the memory.")
+
+
 def judge(scene: Scene, piles: Piles, by_steps: Finding) -> Finding:
     """`by_steps` is the core's own finding, which knows only sizes and steps."""
     rules = _Judge(scene, piles, by_steps)
+    if scene.is_unexplained:
+        return rules.retained() or rules.one_request() or unexamined(by_steps, _TOO_MANY_OBJECTS)
     return (
         rules.retained()
         or rules.growth()

@@ -21,7 +21,7 @@ from tessalloc._support.package import packaged
 
 MOST_DEVICES = 128
 RECORD_VARIABLE = "TESSALLOC_RECORD"  # the run's number and the trace's path, with a colon between
-FIT_VARIABLE = "TESSALLOC_FIT"  # the steps after which `tessalloc fit` stops the job
+FIT_VARIABLE = "TESSALLOC_FIT"  # the steps of `tessalloc fit` and its folder, with a colon between
 
 
 @functools.cache
@@ -53,6 +53,11 @@ def library() -> ctypes.CDLL:
     core.tessalloc_get_situation.argtypes = [pointer, *[ctypes.c_int] * 2, pointer, pointer, size]
     core.tessalloc_get_text.argtypes = [pointer, ctypes.c_int, ctypes.c_uint64, pointer]
     core.tessalloc_remark.argtypes = [pointer, ctypes.c_int, text]
+    core.tessalloc_collect_cycles.argtypes = [pointer, ctypes.c_int, ctypes.c_int, pointer]
+    core.tessalloc_take_warning.argtypes = [pointer, pointer]
+    core.tessalloc_take_warning.restype = text
+    core.tessalloc_withdraw_warning.argtypes = [pointer, ctypes.c_int]
+    core.tessalloc_await_state.argtypes = [pointer, pointer]
     return core
 
 
@@ -117,6 +122,13 @@ def record_if_asked(core: ctypes.c_void_p) -> None:
 def remark(core: ctypes.c_void_p, device: int, text: str) -> None:
     """Goes into the device's trace, if it has one."""
     check(library().tessalloc_remark(core, device, text.encode(errors="replace")))
+
+
+def collect_cycles(core: ctypes.c_void_p, device: int, only_if_short: bool = False) -> int:
+    """Returns the bytes that were freed. See Note [Collecting cycles]."""
+    freed = ctypes.c_size_t()
+    library().tessalloc_collect_cycles(core, device, only_if_short, ctypes.byref(freed))
+    return freed.value
 
 
 def settings_text(settings: dict[str, object]) -> str:

@@ -6,8 +6,7 @@ OK, OUT_OF_MEMORY, INVALID_ARGUMENT = 0, 1, 2
 SUMMARY_OFF, SUMMARY_ON, SUMMARY_AUTO = 0, 1, 2
 SAMPLED, UNUSUAL, IN_POOL, EXPORTED, LARGEST_YET, COARSE = 1, 2, 4, 8, 16, 32
 COARSENESS = 64
-Collect = ctypes.CFUNCTYPE(None, ctypes.c_int)
-WarnOfGrowth = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_int, ctypes.c_char_p)
+JEMALLOC_ALL = 2
 ReplayProgress = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, *[ctypes.c_size_t] * 3)
 ReplayWarning = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_char_p)
 
@@ -118,9 +117,17 @@ class Interpreter(ctypes.Structure):
     c_name = "tessalloc_interpreter"
     _fields_ = [
         *((name, ctypes.c_void_p) for name in ("thread_state", "line_of", "holds_gil")),
-        ("collect", Collect),
-        ("warn_of_growth", WarnOfGrowth),
-        *((name, ctypes.c_void_p) for name in ("code_type", "module_call")),
+        *((name, ctypes.c_void_p) for name in ("collect", "count_blocks")),
+        ("main_thread", ctypes.c_uint64),
+        ("collects_in_requests", ctypes.c_int64),
+        *(
+            (name, ctypes.c_void_p)
+            for name in (
+                *("this_thread", "take_gil", "give_gil", "call", "as_double", "release"),
+                *("check_signals", "error_occurred", "fetch_error", "restore_error"),
+                *("add_pending_call", "code_type", "module_call"),
+            )
+        ),
         *(
             (name, ctypes.c_int64)
             for name in (

@@ -1,10 +1,8 @@
 """Installs Tessalloc as torch or Paddle is imported. `tessalloc run` puts it on PYTHONPATH.
 
 Until then it imports nothing, except in a spawned worker, so that helper processes stay light and
-a script can still set CUDA_VISIBLE_DEVICES first.
+a script can still set CUDA_VISIBLE_DEVICES first. Any Python 3 below the job reads this file.
 """
-
-from __future__ import annotations
 
 import importlib.util
 import os
@@ -13,9 +11,10 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 _HERE = os.path.dirname(__file__)  # noqa: PTH120 (pathlib would slow every start down)
+_IS_TOO_OLD = sys.hexversion < 0x030A0000
 
 
-def _execute(spec: ModuleSpec | None) -> None:
+def _execute(spec: "ModuleSpec | None") -> None:
     if spec is not None and spec.loader is not None:
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
@@ -23,7 +22,7 @@ def _execute(spec: ModuleSpec | None) -> None:
 
 def _import_tessalloc() -> ModuleType:
     if importlib.util.find_spec("tessalloc") is None:  # a child in another environment
-        _execute(PathFinder.find_spec("tessalloc", [f"{_HERE}/../.."]))
+        _execute(PathFinder.find_spec("tessalloc", [_HERE + "/../.."]))
     return importlib.import_module("tessalloc")
 
 
@@ -34,7 +33,14 @@ def _install() -> None:
         getattr(tessalloc.torch, "install_at_import", tessalloc.install)()
     except (tessalloc.TessallocError, ValueError) as error:
         # Not an Exception: `try: import torch` must not let the job run on without Tessalloc.
-        raise SystemExit(f"tessalloc: error: {error}") from None
+        raise SystemExit("tessalloc: error: " + str(error)) from None
+
+
+def _say_too_old() -> None:
+    if os.environ.get("TESSALLOC_TOO_OLD") != sys.executable:  # which its workers inherit
+        os.environ["TESSALLOC_TOO_OLD"] = sys.executable
+        why = "Tessalloc needs Python 3.10 or later, so it is off in " + sys.executable
+        print("tessalloc: warning: " + why, file=sys.stderr)
 
 
 class _FrameworkWatcher:
@@ -45,7 +51,7 @@ class _FrameworkWatcher:
 
     def find_spec(
         self, name: str, _path: object = None, _target: object = None
-    ) -> ModuleSpec | None:
+    ) -> "ModuleSpec | None":
         if name not in ("torch", "paddle") or self._searching:
             return None
         self._searching = True
@@ -57,7 +63,10 @@ class _FrameworkWatcher:
             load = spec.loader.exec_module
 
             def load_and_install(module: ModuleType) -> None:
-                if name == "paddle":
+                if _IS_TOO_OLD:
+                    load(module)
+                    _say_too_old()
+                elif name == "paddle":
                     _import_tessalloc().paddle.import_attached(load, module)
                 else:
                     load(module)

@@ -7,7 +7,17 @@ from typing import Any
 
 from tessalloc._training import progress
 from tessalloc._training.passes import Pass, Passes, Source
-from tessalloc.host import waits, workers
+from tessalloc.host import reporter, waits, workers
+
+
+def _then_weigh(fetch: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(fetch)
+    def fetch_and_weigh(*arguments: Any, **options: Any) -> Any:
+        batch = fetch(*arguments, **options)
+        reporter.weigh_heap()
+        return batch
+
+    return fetch_and_weigh
 
 
 class Loaders:
@@ -46,6 +56,14 @@ class Loaders:
         iterator_class.__next__ = fetch_and_note
         for kind in iterator_class.__subclasses__():
             self._watch_start(kind)
+
+    @staticmethod
+    def watch_fetchers(module: Any) -> None:
+        """A worker can tell the watchdog of its heap only between batches."""
+        if reporter.is_watched():
+            for name in ("_MapDatasetFetcher", "_IterableDatasetFetcher"):
+                if kind := getattr(module, name, None):
+                    kind.fetch = _then_weigh(kind.fetch)
 
     @staticmethod
     def _watch_start(iterator_class: Any) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 
 from tessalloc._native import core
 from tessalloc._training import spill
-from tessalloc.host import malloc
+from tessalloc.host import bulletin, malloc, reporter
 
 _SECONDS_BETWEEN_SAFE_POINTS = 0.1
 step_listeners: list[Callable[[], None]] = []
@@ -22,17 +22,17 @@ class _Progress:
         self.script_ends_epochs = False
         self.script_phases: list[str] = []
         self.detected_phase = "train"
-        self.last_progress = 0.0
         self.spilling: list[ctypes.c_void_p] = []  # as of the last step's end
         self.next_safe_point = 0.0
         self.at_safe_points: list[Callable[[], None]] = []
 
     def pass_safe_point(self) -> None:
         """The job is between two operators, and holds no lock of the framework's."""
-        self.last_progress = time.monotonic()
+        now = bulletin.board.last_progress = time.monotonic()
         # Short steps share a turn, which would otherwise be a notable part of each.
-        if self.last_progress > self.next_safe_point:
-            self.next_safe_point = self.last_progress + _SECONDS_BETWEEN_SAFE_POINTS
+        if now > self.next_safe_point:
+            self.next_safe_point = now + _SECONDS_BETWEEN_SAFE_POINTS
+            reporter.weigh_heap()
             for action in self.at_safe_points:
                 action()
 
@@ -119,10 +119,6 @@ def call_at_safe_points(action: Callable[[], None]) -> None:
 
 def allocators() -> list[ctypes.c_void_p]:
     return list(_progress.cores.values())
-
-
-def pulse() -> dict[str, float]:
-    return {"last_progress": _progress.last_progress}
 
 
 def detected_batch() -> None:

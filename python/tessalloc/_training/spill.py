@@ -25,7 +25,7 @@ def _is_parked(frame: FrameType) -> bool:
     if frame.f_code.co_name in ("run", "wait_for", "_worker"):
         return False
     module, file = frame.f_globals.get("__name__", ""), frame.f_code.co_filename
-    return module == "tessalloc.host.reporter" or (
+    return module == "tessalloc._os.linux.sockets" or (
         module.partition(".")[0] in sys.stdlib_module_names and file.endswith(_WAITS)
     )
 

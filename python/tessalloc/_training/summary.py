@@ -13,7 +13,7 @@ from tessalloc._os import IS_WINDOWS, processes
 from tessalloc._support import gpu_side, outputs
 from tessalloc._support.sizes import format_size
 from tessalloc._training import progress
-from tessalloc.host import reporter
+from tessalloc.host import bulletin, reporter
 
 
 def print_at_exit(switches: Switches) -> None:
@@ -96,7 +96,7 @@ def _print(pid: int, began: float) -> None:
         for device in range(core.MOST_DEVICES)
         if (figures := core.lifetime(allocator, device)).peak_reserved_bytes or figures.ooms
     ]
-    if not (used or _is_main(pid) or progress.pulse()["last_progress"]):
+    if not (used or _is_main(pid) or bulletin.board.last_progress):
         return  # a helper that only imported the framework
     watched = reporter.ask_for_summary(began)
     if watched and watched["is_printed"]:

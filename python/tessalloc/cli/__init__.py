@@ -35,7 +35,7 @@ def _fit(options: argparse.Namespace) -> None:
     program += options.program[options.program[:1] == ["--"] and not program :]
     if not program:
         raise ValueError("fit takes SCRIPT, -m MODULE or a command")
-    result = fit.measure(program, options.steps, options.batch, options.capacity)
+    result = fit.measure(program, options.steps, options.batch, options.capacity, options.timeout)
     print(json.dumps(result, indent=2) if options.json else fit.describe(result))
 
 
@@ -73,6 +73,9 @@ def _parser() -> argparse.ArgumentParser:
     fit.add_argument("--steps", type=_positive, default=5, metavar="N", help="(default: 5)")
     fit.add_argument("--batch", type=_positive, metavar="N", help="the job's, if it is misread")
     fit.add_argument("--capacity", help="as for replay (default: this card's)")
+    fit.add_argument(
+        "--timeout", type=_positive, default=600, metavar="SECONDS", help="(default: 600)"
+    )
     fit.add_argument("--json", action="store_true", help="print the figures as JSON")
     fit.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as for python")
     fit.add_argument("program", nargs=argparse.REMAINDER, help="a script or command, as for run")

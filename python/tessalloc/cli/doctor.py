@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from tessalloc import paddle
 from tessalloc._adapters.torch import route, shim, trial
 from tessalloc._native import core, driver
+from tessalloc._native.structs import JEMALLOC_ALL
 from tessalloc._os import processes
 from tessalloc._support import gpu_side
 from tessalloc._support.errors import TessallocError
@@ -121,6 +122,21 @@ def _frameworks() -> Iterator[Finding]:
         yield Finding(WARNING, "framework", f"none is installed. Run: {shim.CURE}")
 
 
+def _jemalloc_for_tensors() -> Finding:
+    whole = "TESSALLOC_CONF=jemalloc:all makes it the malloc of the whole process"
+    probe = "from tessalloc._adapters.torch import shim; shim.serve_cpu_tensors()"
+    if importlib.util.find_spec("torch") is None:
+        return Finding(OK, "jemalloc", f"not in use without PyTorch. {whole}")
+    result = subprocess.run([sys.executable, "-c", probe], capture_output=True, errors="replace")
+    if "<jemalloc>" in result.stderr:
+        said = " ".join(dict.fromkeys(result.stderr.splitlines()))
+        return Finding(PROBLEM, "jemalloc", f"{said}. Correct MALLOC_CONF, or set jemalloc:off")
+    if result.returncode:
+        cause = result.stderr.rpartition("TessallocError: ")[2].strip().partition("\n")[0]
+        return Finding(WARNING, "jemalloc", f"it cannot serve CPU tensors: {cause}. {whole}")
+    return Finding(OK, "jemalloc", "it serves CPU tensors")
+
+
 def _jemalloc() -> Iterator[Finding]:
     if not core.switches().jemalloc:
         yield Finding(WARNING, "jemalloc", "turned off. Take jemalloc:off out of TESSALLOC_CONF")
@@ -129,6 +145,8 @@ def _jemalloc() -> Iterator[Finding]:
     elif malloc.is_foreign():
         cure = "To use ours, take it out of LD_PRELOAD"
         yield Finding(WARNING, "jemalloc", f"{malloc.provider()} is the malloc here. {cure}")
+    elif core.switches().jemalloc != JEMALLOC_ALL:
+        yield _jemalloc_for_tensors()
     else:
         probe = "from tessalloc.host import malloc; raise SystemExit(not malloc.is_ours())"
         result = subprocess.run(

@@ -12,21 +12,38 @@ from typing import Any
 from tessalloc._native import core
 from tessalloc._support.errors import TessallocError
 from tessalloc._support.sizes import format_size
+from tessalloc._training import stopping
+from tessalloc.cli import supervisor
 from tessalloc.cli.command import resolve
 from tessalloc.traces import cards, replay
 from tessalloc.traces.events import Recording
 from tessalloc.traces.sizing import Sizing
 
 _FAR = 4
+TIMEOUT_SECONDS = 600
 
 
-def _record(program: list[str], steps: int, folder: Path) -> tuple[int, list[Recording]]:
+def _record(
+    program: list[str], steps: int, timeout: int, folder: Path
+) -> tuple[int, list[Recording]]:
     """The job's exit status, and the trace of each process and device that held a tensor."""
     resolve(program)  # so that a mistyped name is an error of ours
-    variables = os.environ | {core.FIT_VARIABLE: str(steps)}
-    command = [sys.executable, "-m", "tessalloc", "run", "--record", str(folder / "job.trace")]
+    print(
+        f"tessalloc: this really runs the job, for {steps:,} step{'s' * (steps != 1)}. It writes "
+        "and overwrites whatever it would until then.",
+        file=sys.stderr,
+        flush=True,
+    )
+    variables = os.environ | {core.FIT_VARIABLE: f"{steps}:{folder}"}
+    command = [sys.executable, "-m", supervisor.__name__, str(folder), str(timeout)]
+    command += [sys.executable, "-m", "tessalloc", "run", "--record", str(folder / "job.trace")]
     # Standard output is for the answer.
-    status = subprocess.run([*command, "--", *program], env=variables, stdout=sys.stderr).returncode
+    with subprocess.Popen([*command, "--", *program], env=variables, stdout=sys.stderr) as running:
+        try:
+            status = running.wait()
+        finally:
+            running.terminate()  # on which it ends the job
+            running.wait()
     recordings = []
     for path in sorted(folder.glob("*.trace")):
         try:
@@ -54,7 +71,14 @@ def _batch(facts: dict[str, Any], given: int | None) -> tuple[int, str]:
 
 def _warnings(sizing: Sizing, facts: dict[str, Any], result: dict[str, Any]) -> list[str]:
     found = []
-    if not result["steps"]:
+    if facts["stopped"] == stopping.NO_STEP and facts["has_optimizer"]:
+        found.append(
+            "The job was stopped while its optimizer was not seen to step, so it may need more. If "
+            "it first evaluates or accumulates many gradients, raise --steps."
+        )
+    elif facts["stopped"] == stopping.ASKED:
+        found.append("The job was stopped before its steps had ended, so it may need more.")
+    elif not result["steps"]:
         found.append("No optimizer step was seen, so this is what the job needs without training.")
     elif result["steps"] == 1:
         found.append("Only one step ran. The next needs more if the optimizer has state.")
@@ -103,18 +127,28 @@ def _size_up(recording: Recording, batch: int | None, capacity: str | None) -> d
 
 
 def measure(
-    program: list[str], steps: int = 5, batch: int | None = None, capacity: str | None = None
+    program: list[str],
+    steps: int = 5,
+    batch: int | None = None,
+    capacity: str | None = None,
+    timeout: int = TIMEOUT_SECONDS,
 ) -> dict[str, Any]:
     """Of the rank that needs most. docs/fit.md lists the keys."""
     replay.parse_capacity(capacity, 1 << 30)  # before the job has run
     with tempfile.TemporaryDirectory(prefix="tessalloc-fit-") as folder:
-        status, recordings = _record(program, steps, Path(folder))
+        status, recordings = _record(program, steps, timeout, Path(folder))
+        has_timed_out = Path(folder, supervisor.TIMED_OUT).exists()
+        was_stopped = any(Path(folder).glob(f"{stopping.WAITING}.*"))
     measured = [each for each in recordings if _facts(each)]
-    was_stopped = any((_facts(each) or {})["stopped"] for each in measured)
     if refused := [each for each in recordings if each.details.ends_in_refusal]:
         raise TessallocError(
             "the job ran out of memory although it could use the host's. It needs more than "
             f"{format_size(refused[0].peak_live_bytes)}. Try again with a smaller batch"
+        )
+    if has_timed_out and not measured:
+        raise TessallocError(
+            f"the job had put no tensor on the GPU after {timeout:,} s, and was stopped. If it "
+            "needs longer to start, raise --timeout"
         )
     if status and not was_stopped:
         raise TessallocError(f"the job failed with status {status} before it could be measured")

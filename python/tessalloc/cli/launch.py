@@ -9,12 +9,15 @@ from typing import NoReturn
 
 from tessalloc._native import core
 from tessalloc._native.core import record_if_asked as record_if_asked
+from tessalloc._native.structs import JEMALLOC_ALL
 from tessalloc._os import files, processes
 from tessalloc._support import gpu_side, notices, outputs
 from tessalloc._support.package import covers_children as covers_children
 from tessalloc._support.package import packaged, startup_folder
 from tessalloc.cli.command import resolve
 from tessalloc.host import curves, malloc, reporter, watchdog
+
+_ASAN_OPTION = "verify_asan_link_order"
 
 
 def _additions(retry: bool) -> dict[str, list[str]]:
@@ -23,7 +26,7 @@ def _additions(retry: bool) -> dict[str, list[str]]:
         return {"PYTHONPATH": [str(startup_folder())]}
     libraries = [packaged("lib/tessalloc/libtessalloc_retry.so")] if retry else []
     # The user's own malloc stays. Whatever LD_PRELOAD names has been loaded here too.
-    if core.switches().jemalloc and not malloc.is_foreign():
+    if core.switches().jemalloc == JEMALLOC_ALL and not malloc.is_foreign():
         libraries += filter(None, [malloc.built(malloc.PRELOAD)])
     additions = {"PYTHONPATH": [str(startup_folder())], "LD_PRELOAD": list(map(str, libraries))}
     if any(" " in path for path in additions["LD_PRELOAD"]):  # which would split it in two
@@ -48,6 +51,10 @@ def variables(retry: bool = True) -> dict[str, str]:
                     key=lambda each: not re.match(r"lib(clang_rt\.)?asan", Path(each).name)
                 )
             found[name] = os.pathsep.join(entries)
+    # A child that is built with AddressSanitizer refuses to start behind a preloaded library.
+    options = os.environ.get("ASAN_OPTIONS", "")
+    if found.get("LD_PRELOAD") and _ASAN_OPTION not in options:
+        found["ASAN_OPTIONS"] = ":".join(filter(None, [f"{_ASAN_OPTION}=0", options]))
     return found
 
 

@@ -65,29 +65,24 @@ class Deaths:
             self._with_error.add(peer)
 
     def look(self, now: float) -> None:
+        if self._pending or any(each.get("is_starting") for each in self._reports.all()):
+            self._reports.refresh()
         while self._reports.ended_early:
             peer = self._reports.ended_early.pop()
             if peer in self._with_error:
                 self._with_error.remove(peer)
-                self._close(peer)
+                peer.window.close()
             else:
                 self._pending[peer.pid] = _Death(peer, now)
-        if self._pending:
-            self._reports.refresh()
         for pid, death in list(self._pending.items()):
             if self._is_settled(now, death):
                 del self._pending[pid]
                 if pid not in self._reports.by_pid:
-                    self._close(death.peer)
-
-    @staticmethod
-    def _close(peer: Peer) -> None:
-        if peer.window:
-            peer.window.close()
+                    death.peer.window.close()
 
     def _is_settled(self, now: float, death: _Death) -> bool:
         peer = death.peer
-        death.cause = death.cause or (peer.window.ending() if peer.window else None)
+        death.cause = death.cause or peer.window.ending()
         parent = self._reports.of(peer.report["parent"])
         if not parent.get("has_loader") or now - death.at > _PATIENCE_SECONDS:
             return True

@@ -45,13 +45,18 @@ class Causes:
     imports: int = 0
 
 
+def _import_under_way(member: Member) -> dict[str, int]:
+    package, before = member.report.get("importing") or ("", 0)
+    return {package: max(0, member.anonymous - before)} if before else {}
+
+
 def _imports(member: Member) -> int:
     """The interpreter and its modules, which a fork shares and a spawned worker loads anew."""
     report = member.report
     if not member.is_worker or report.get("is_fork"):
         return 0
     loaded = report.get("anonymous_at_start", 0) + report.get("imported_bytes", 0)
-    return min(member.private, int(loaded))
+    return min(member.private, int(loaded) + sum(_import_under_way(member).values()))
 
 
 def attribute(members: list[Member]) -> Causes:
@@ -72,7 +77,9 @@ def attribute(members: list[Member]) -> Causes:
             grown = max(0, min(own, member.anonymous - at_start) - slack)
             garbage = grown if uncollected >= _MANY_OBJECTS else 0
             causes.garbage += garbage
-            causes.copies += max(0, own - slack - garbage)
+            # Without a report of slack, what a worker has added may be that.
+            unknown = 0 if "slack_bytes" in report else grown - garbage
+            causes.copies += max(0, own - slack - garbage - unknown)
     return causes
 
 
@@ -81,6 +88,7 @@ def _about_imports(members: list[Member], total: int) -> str:
     packages: collections.Counter[str] = collections.Counter()
     for worker in spawned:
         packages.update(worker.report.get("largest_imports", {}))
+        packages.update(_import_under_way(worker))
     mostly = [f", mostly {name}" for name, size in packages.most_common(1) if 2 * size > total]
     cure = "import there only what the dataset needs"
     return (
@@ -148,7 +156,7 @@ def _where_memory_went(resource: Resource, members: list[Member]) -> list[str]:
         ),
         (
             causes.slack,
-            "allocator slack: freed, but kept by malloc. Let Tessalloc preload its jemalloc, with "
+            "allocator slack: freed, but kept by malloc. Set TESSALLOC_CONF=jemalloc:all, with "
             "no long decay in MALLOC_CONF, and copy the small results that you keep",
         ),
     ]

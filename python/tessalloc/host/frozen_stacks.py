@@ -1,16 +1,19 @@
-"""Reads the Python stacks of a process that cannot answer, because C code holds its GIL.
+"""Reads the Python stacks of an idle process from its memory.
 
-Only its memory is read. A signal could interrupt one of its calls, and Windows has none. While the
-GIL is held no frame can change, and should that end halfway, only the reading fails.
+A signal could interrupt one of its calls, and Windows has none. Should a frame change meanwhile,
+only the reading fails.
 """
 
 import ctypes
+import json
+import os
 import struct
 import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from tessalloc._support.package import packaged
 from tessalloc.host.stacks import MOST_FRAMES, MOST_THREADS, Frame, Stack
 
 
@@ -34,12 +37,18 @@ _NEWER_THREAD, _OLDER_THREAD = 0, 8
 _TYPE, _LENGTH, _TEXT_FLAGS = 8, 16, 32
 _TAG_BITS = 3  # from 3.14, in a frame's reference to its code
 _LONGEST = 1 << 20
+_PATIENCE_SECONDS = 10
 
 
 def landmarks() -> dict[str, Any]:
-    """What another process needs to read this one's stacks, while the calling thread lives."""
-    thread_state = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThreadState_Get", ctypes.pythonapi))
-    return {"build": _build(), "thread": thread_state(), "code_type": id(types.CodeType)}
+    """What another process needs to read this one's stacks."""
+    word = ctypes.c_void_p
+    thread = ctypes.PYFUNCTYPE(word)(("PyThreadState_Get", ctypes.pythonapi))()
+    older = ctypes.PYFUNCTYPE(word, word)(("PyThreadState_Next", ctypes.pythonapi))
+    while found := older(thread):  # the main thread is the oldest, and outlives the others
+        thread = found
+    code_type, python = id(types.CodeType), sys.executable
+    return {"build": _build(), "thread": thread, "code_type": code_type, "python": python}
 
 
 def _build() -> list[int]:
@@ -123,3 +132,34 @@ def read(memory: Callable[[int, int], bytes], marks: dict[str, Any]) -> list[Sta
     except (OSError, ValueError, KeyError, OverflowError, struct.error):
         pass
     return []
+
+
+def of(window: Any, marks: dict[str, Any]) -> list[Stack]:
+    """As `read`, through an `other_processes.Window`. Only a Python of the same build can decode
+    a stack, so one of the job's may have to."""
+    import subprocess
+
+    if marks["build"] == _build():
+        return read(window.read, marks)
+    home = {"PYTHONPATH": str(packaged("host").parents[1]), "TESSALLOC_WATCHDOG": ""}
+    variables = {name: text for name, text in (os.environ | home).items() if text}
+    command = [marks["python"], "-m", __name__, json.dumps([window.pid, window.descriptors, marks])]
+    try:
+        found = subprocess.check_output(
+            command,
+            env=variables,
+            pass_fds=window.descriptors,
+            stderr=subprocess.DEVNULL,
+            timeout=_PATIENCE_SECONDS,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return []
+    stacks = json.loads(found.splitlines()[-1])
+    return [Stack(thread, tuple(Frame(*each) for each in frames)) for thread, frames in stacks]
+
+
+if __name__ == "__main__":
+    from tessalloc._os import other_processes
+
+    _pid, _descriptors, _marks = json.loads(sys.argv[1])
+    print(json.dumps(read(other_processes.Window(_pid, _descriptors).read, _marks)))

@@ -15,17 +15,19 @@ from tessalloc.host.stacks import Frame, Stack
 LOOKS_PER_STALL = 8
 _IDLE_CPU_SHARE = 0.05  # of one core, for each process. A loop that polls stays below
 _IDLE_BYTES_PER_SECOND = 64 << 10
-_UNREADABLE = "  Its stack cannot be read, since it does not answer and its memory is closed to us."
+_UNREADABLE = (
+    "  Its stack cannot be read, since its memory is closed to us or its Python is unknown."
+)
 _DEAD_RECEIVER = (
     "The worker that the main process is sending the dataset to has died, so this never ends."
 )
 
 
-def _headline(seconds: float, report: Report, has_answered: bool) -> str:
+def _headline(seconds: float, report: Report) -> str:
     wait = min(report["waits"], key=lambda each: each["since"], default=None)
-    if has_answered and wait and wait["starts_workers"] and len(wait["workers"]) < wait["wanted"]:
+    if wait and wait["starts_workers"] and len(wait["workers"]) < wait["wanted"]:
         awaited = f"a loader to start worker {len(wait['workers']) + 1} of {wait['wanted']}"
-    elif has_answered and not report["last_progress"]:
+    elif not report["last_progress"]:
         awaited = "a loader's first batch"
     else:
         awaited = "a loader's batch"
@@ -79,8 +81,7 @@ class Hangs:
         return self._milestones.get(pid, (None, 0))[1]
 
     def _seconds_waited(self, now: float, peer: Peer) -> float:
-        """A process that does not answer may be waiting too, which only its stack can tell."""
-        since = peer.asked_at or min((each["since"] for each in peer.report["waits"]), default=now)
+        since = min((each["since"] for each in peer.report["waits"]), default=now)
         if max(since, self._moved_at(peer.pid)) < self._handled_at.get(peer.pid, 0):
             return 0
         resumed = self._stopped_at.get(peer.pid, 0)  # as after Ctrl-Z
@@ -108,8 +109,6 @@ class Hangs:
         if not all(map(self._is_idle, pids)):
             return
         own = self._reports.stacks([main.pid]).get(main.pid, [])
-        if not stacks.waits_for_a_loader(own):
-            return
         found = self._reports.stacks(pids)
         if any(map(stacks.is_in_a_debugger, (own, *found.values()))):
             return
@@ -122,9 +121,9 @@ class Hangs:
             return
         self._shown |= places | {()}  # which is where a worker waits for work
         lines = [
-            _headline(waited, main.report, has_answered=main.asked_at is None),
+            _headline(waited, main.report),
             f"Main process {main.pid}:",
-            *stacks.lines_of(shown_of_main),
+            *(stacks.lines_of(shown_of_main) or [_UNREADABLE]),
             *_worker_lines(shown, self._kind_of),
         ]
         if stacks.is_sending_to_a_child(own) and not self._has_receiver(main, pids):

@@ -58,6 +58,13 @@ def load_late() -> None:
     _late = _late or ctypes.CDLL(str(packaged(LATE)))
 
 
+def trim_when_idle() -> None:
+    """For the C library's malloc, which by itself keeps what is freed in the middle of its heap."""
+    if built(LATE):
+        load_late()
+        _late.tessalloc_late_trim_when_idle()
+
+
 def _control() -> Any:
     """The `mallctl` of our jemalloc, if one is loaded."""
     return libraries.global_scope().mallctl if is_ours() else _late and _late.tessalloc_je_mallctl

@@ -42,11 +42,11 @@ class _ImportMeter:
     """Adds up how far the process grows during its outermost imports. The script's own top level
     is none of them, so a dataset that it builds there is not counted."""
 
-    def __init__(self) -> None:
-        self._load = _machinery._find_and_load
+    def __init__(self, post: Callable[[], None]) -> None:
+        self._post, self._load = post, _machinery._find_and_load
         self._lock = threading.Lock()
-        self._costs: collections.Counter[str] = collections.Counter()
-        self._current: tuple[str, int] | None = None
+        self.costs: collections.Counter[str] = collections.Counter()  # by package
+        self.current: tuple[str, int] | None = None  # the package, and the size before it
         _machinery._find_and_load = self._measure
 
     def _measure(self, name: str, *arguments: Any) -> Any:
@@ -54,31 +54,28 @@ class _ImportMeter:
             return self._load(name, *arguments)
         try:
             _machinery._find_and_load = self._load  # so that nested imports gain no frames
-            self._current = name.partition(".")[0], _size()
+            self.current = name.partition(".")[0], _size()
+            self._post()
             return self._load(name, *arguments)
         finally:
             _machinery._find_and_load = self._measure
+            current, self.current = self.current, None
+            if current and current[1]:
+                self.costs[current[0]] += max(0, _size() - current[1])
             self._lock.release()
-            self._costs, self._current = self.costs(), None
-
-    def costs(self) -> collections.Counter[str]:
-        """By package, with the import that is under way."""
-        current, costs = self._current, self._costs.copy()
-        if current and current[1]:
-            costs[current[0]] += max(0, _size() - current[1])
-        return costs
+            self._post()
 
     def stop(self) -> None:
         _machinery._find_and_load = self._load
 
 
 class Start:
-    def __init__(self, at_its_end: Callable[[], None]) -> None:
+    def __init__(self, at_each_import: Callable[[], None], at_its_end: Callable[[], None]) -> None:
         import multiprocessing
 
         self._multiprocessing = multiprocessing
         self._born, self._parent = time.monotonic(), os.getppid()
-        self._meter = _ImportMeter()
+        self._meter = _ImportMeter(at_each_import)
         # multiprocessing drops this stand-in just before it calls the process's target.
         self._mark = weakref.ref(multiprocessing.current_process(), lambda _: self._end(at_its_end))
 
@@ -88,13 +85,14 @@ class Start:
         tell()
 
     def report(self) -> dict[str, Any]:
-        costs = self._meter.costs()
+        costs = self._meter.costs.copy()
         return {
             "is_starting": self._multiprocessing.parent_process() is None,
             "born": self._born,
             "parent": self._parent,
             "imported_bytes": costs.total(),
             "largest_imports": dict(costs.most_common(1)),
+            "importing": self._meter.current,
         }
 
 

@@ -1,16 +1,12 @@
-"""Python stacks: taking this process's own, and showing those of a loader and its workers."""
+"""Shows the Python stacks of a loader and its workers."""
 
 import itertools
 import sys
-import threading
-import traceback
 from collections.abc import Iterable
 from typing import NamedTuple
 
 MOST_THREADS, MOST_FRAMES = 64, 200
 _SHOWN_THREADS, _SHOWN_FRAMES = 8, 40
-_LONGEST_NAME = 200
-_WAITS = "/tessalloc/host/waits.py"
 _OUR_HOOKS = ("host", "_training", "_adapters", "_startup", "_support", "_os")
 _DEBUGGERS = ("/bdb.py", "/pydevd.py")
 _NOT_THE_USERS = ("/torch/", "/paddle/", "<frozen ")
@@ -29,22 +25,6 @@ class Frame(NamedTuple):
 class Stack(NamedTuple):
     thread: str  # empty for the main thread
     frames: tuple[Frame, ...]  # the innermost last
-
-
-def of_this_process() -> list[Stack]:
-    """But for the calling thread's. The main thread's comes first."""
-    names = {each.ident: each.name for each in threading.enumerate()}
-    names[threading.main_thread().ident] = ""
-    tops = sys._current_frames()
-    del tops[threading.get_ident()]  # which would keep all the others alive, in a cycle
-    found = []
-    for thread, top in tops.items():
-        frames = [
-            Frame(frame.f_code.co_filename[-_LONGEST_NAME:], line or 0, frame.f_code.co_name)
-            for frame, line in traceback.walk_stack(top)
-        ]
-        found.append(Stack(names.get(thread, "unnamed"), tuple(reversed(frames[:MOST_FRAMES]))))
-    return sorted(found)[:MOST_THREADS]
 
 
 def _is_standard(frame: Frame) -> bool:
@@ -69,10 +49,6 @@ def _own_frames(stack: Stack) -> tuple[Frame, ...]:
         if frame.function == "_bootstrap" and frame.path.endswith("/multiprocessing/process.py")
     ]
     return stack.frames[starts[-1] + 1 :] if starts else stack.frames
-
-
-def waits_for_a_loader(stacks: Iterable[Stack]) -> bool:
-    return any(frame.path.endswith(_WAITS) for each in stacks for frame in _own_frames(each))
 
 
 def is_in_a_debugger(stacks: Iterable[Stack]) -> bool:

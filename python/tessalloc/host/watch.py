@@ -87,6 +87,7 @@ class Watch:
             with self._tree_pace.paying(_TICK_SECONDS):
                 self._processes = sampling.tree(root)
                 resources += sampling.descriptors(self._processes)
+                self._reports.refresh()  # which lets go of the processes that have ended
             if now >= self._next_question and self._alarms.shortages(len(self._processes) > 1):
                 self._next_question = now + _QUESTION_SECONDS
                 self._ask()
@@ -187,14 +188,14 @@ class Watch:
         requests, self._reports.requests = self._reports.requests, []
         if not requests:
             return
-        for peer, request in requests:
-            self._deaths.note_error(peer.pid, request.get("last_look", {}))
+        for caller, request in requests:
+            self._deaths.note_error(caller.pid, request.get("last_look", {}))
         self._deaths.look(time.monotonic())
         self._peaks_pace.due = 0
         self._look_at_memory(time.monotonic(), [])
-        for peer, request in requests:
+        for caller, request in requests:
             since = request.get("summary_since")
-            self._reports.reply(peer, {} if since is None else self._summarise(since))
+            self._reports.reply(caller, {} if since is None else self._summarise(since))
 
     def _note_peak(self, members: list[Member]) -> None:
         if (used := _total(members)) > self._peak["peak_bytes"]:

@@ -149,7 +149,8 @@ class _Digest:
             return kind, self._identity(value)
         if isinstance(reduced, str):
             return [reduced]
-        maker, arguments, state, *members = (*reduced, None)
+        parts: list[Any] = [*reduced, None]
+        maker, arguments, state, *members = parts
         ingredients = [each for each in (maker, *arguments, state) if each is not type(value)]
         return kind, self.of([ingredients, *(list(each) for each in members[:2] if each)])
 

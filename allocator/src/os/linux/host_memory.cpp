@@ -1,5 +1,9 @@
 #include "os/host_memory.h"
 
+#include <linux/mempolicy.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <array>
 #include <fstream>
@@ -114,6 +118,22 @@ size_t host_memory_to_spare(int node, const std::string& root) {
   size_t available = 0;
   for (const char* key : kAvailableInNode) available += bytes(key);
   return std::min(spare, less_margin(available, total));
+}
+
+NodePreference::NodePreference(int node) {
+  constexpr int kNodes = 64;
+  int policy = MPOL_DEFAULT;
+  if (node < 0 || node >= kNodes ||
+      syscall(SYS_get_mempolicy, &policy, nullptr, 0, nullptr, 0) != 0) {
+    return;
+  }
+  const uint64_t nodes = uint64_t{1} << node;
+  is_set_ =
+      policy == MPOL_DEFAULT && syscall(SYS_set_mempolicy, MPOL_PREFERRED, &nodes, kNodes + 1) == 0;
+}
+
+NodePreference::~NodePreference() {
+  if (is_set_) syscall(SYS_set_mempolicy, MPOL_DEFAULT, nullptr, 0);
 }
 
 tessalloc_host_memory host_memory(const std::string& root) {

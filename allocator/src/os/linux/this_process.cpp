@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <csignal>
 #include <cstdlib>
 #include <string>
@@ -28,6 +29,44 @@ void block_signals_in_this_thread() {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_BLOCK, &all, nullptr);
+}
+
+namespace {
+
+// A mask would only send a signal to another thread.
+constexpr std::array kPutOff = {SIGHUP,  SIGINT,  SIGQUIT, SIGUSR1,
+                                SIGUSR2, SIGALRM, SIGTERM, SIGCHLD};
+std::array<struct sigaction, kPutOff.size()> programs_actions;
+std::atomic<uint64_t> arrived_signals{0};
+
+void note_arrival(int number) { arrived_signals |= uint64_t{1} << number; }
+
+}  // namespace
+
+SignalsPutOff::SignalsPutOff() {
+  for (size_t i = 0; i < kPutOff.size(); ++i) {
+    struct sigaction& theirs = programs_actions.at(i);
+    sigaction(kPutOff.at(i), nullptr, &theirs);
+    if (theirs.sa_handler == SIG_DFL || theirs.sa_handler == SIG_IGN) continue;
+    struct sigaction ours = theirs;
+    ours.sa_handler = note_arrival;
+    ours.sa_flags &= ~SA_SIGINFO;
+    // A handler that asks who sent the signal must get the real one.
+    if (ours.sa_flags == theirs.sa_flags) sigaction(kPutOff.at(i), &ours, nullptr);
+  }
+}
+
+SignalsPutOff::~SignalsPutOff() {
+  for (size_t i = 0; i < kPutOff.size(); ++i) {
+    struct sigaction current {};
+    sigaction(kPutOff.at(i), nullptr, &current);
+    if (current.sa_handler == note_arrival)
+      sigaction(kPutOff.at(i), &programs_actions.at(i), nullptr);
+  }
+  const uint64_t arrived = arrived_signals.exchange(0);
+  for (const int number : kPutOff) {
+    if ((arrived >> number) % 2 == 1) kill(getpid(), number);
+  }
 }
 
 void name_this_thread(const char* name) { pthread_setname_np(pthread_self(), name); }

@@ -1,6 +1,7 @@
 # Our part of the two jemalloc libraries is compiled in every build, so that it is always checked.
+add_library(malloc_preload OBJECT preload.cpp)
+add_library(malloc_late OBJECT late.cpp idle_trim.cpp)
 foreach(kind preload late)
-  add_library(malloc_${kind} OBJECT ${kind}.cpp)
   target_compile_options(malloc_${kind} PRIVATE -fno-exceptions -fno-sanitize=all)
   set_target_properties(malloc_${kind} PROPERTIES POSITION_INDEPENDENT_CODE ON)
 endforeach()

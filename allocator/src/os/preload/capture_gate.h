@@ -6,6 +6,8 @@
 
 #include <sched.h>
 
+#include <algorithm>
+#include <array>
 #include <atomic>
 #include <cstdint>
 
@@ -40,11 +42,26 @@ class CaptureGate {
   bool is_any_inside() const { return state_ % kShut > 0; }
   uint64_t entries() const { return entries_; }
 
+  // The streams on which the captures under way began. The second returns whether it was one.
+  void add_origin(const void* stream) { replace_origin(nullptr, stream); }
+  bool remove_origin(const void* stream) { return stream && replace_origin(stream, nullptr); }
+  bool is_origin(const void* stream) const {
+    return stream && std::find(origins_.begin(), origins_.end(), stream) != origins_.end();
+  }
+
  private:
+  bool replace_origin(const void* old, const void* fresh) {
+    return std::any_of(origins_.begin(), origins_.end(), [&](std::atomic<const void*>& place) {
+      const void* expected = old;
+      return place == old && place.compare_exchange_strong(expected, fresh);
+    });
+  }
+
   static constexpr uint64_t kShut = uint64_t{1} << 32;
 
   std::atomic<uint64_t> state_{0};  // the captures, and above them the threads that shut the gate
   std::atomic<uint64_t> entries_{0};
+  std::array<std::atomic<const void*>, 256> origins_{};
 };
 
 }  // namespace tessalloc

@@ -49,7 +49,15 @@ void* next_definition(const char* name, const void* caller) {
 
 }  // namespace
 
-void tessalloc_retry_with(tessalloc::MakeRoom helper) { make_room = helper; }
+void tessalloc_retry_with(tessalloc::MakeRoom helper, tessalloc::ExplainIpc explain) {
+  make_room = helper;
+  explain_ipc = explain;
+}
+
+// AddressSanitizer refuses to start behind any preloaded library, in case that has a malloc. This
+// one has none.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): ASan's name
+EXPORTED const char* __asan_default_options() { return "verify_asan_link_order=0"; }
 
 tessalloc::CaptureGate* tessalloc_capture_gate() { return &gate; }
 
@@ -68,6 +76,7 @@ EXPORTED void* dlsym(void* library, const char* name) noexcept {
 
 INTERPOSE(cuGetProcAddress)
 INTERPOSE(cuGetProcAddress_v2)
+INTERPOSE(cuIpcGetMemHandle)
 INTERPOSE(cuMemAlloc_v2)
 INTERPOSE(cuMemAllocPitch_v2)
 INTERPOSE(cuMemCreate)
@@ -76,10 +85,15 @@ INTERPOSE(cuStreamBeginCapture_v2_ptsz)
 INTERPOSE(cuStreamBeginCaptureToCig)
 INTERPOSE(cuStreamBeginCaptureToGraph)
 INTERPOSE(cuStreamBeginCaptureToGraph_ptsz)
+INTERPOSE(cuStreamBeginRecaptureToGraph)
+INTERPOSE(cuStreamBeginRecaptureToGraph_ptsz)
+INTERPOSE(cuStreamDestroy_v2)
 INTERPOSE(cuStreamEndCapture)
 INTERPOSE(cuStreamEndCapture_ptsz)
+INTERPOSE(cudaIpcGetMemHandle)
 INTERPOSE(cudaMalloc)
 INTERPOSE(cudaMallocPitch)
 INTERPOSE(cudaStreamBeginCapture)
 INTERPOSE(cudaStreamBeginCaptureToGraph)
+INTERPOSE(cudaStreamDestroy)
 INTERPOSE(cudaStreamEndCapture)

@@ -12,8 +12,11 @@ constexpr int kCurrentDevice = -1;
 // True if it gave memory back, so that another try may succeed.
 using MakeRoom = bool (*)(int device, size_t bytes) noexcept;
 
+// Is told of an address for which cuIpcGetMemHandle has failed.
+using ExplainIpc = void (*)(void* address) noexcept;
+
 }  // namespace tessalloc
 
 extern "C" __attribute__((visibility("default"))) void tessalloc_retry_with(
-    tessalloc::MakeRoom helper);
+    tessalloc::MakeRoom helper, tessalloc::ExplainIpc explain);
 extern "C" __attribute__((visibility("default"))) tessalloc::CaptureGate* tessalloc_capture_gate();

@@ -2,12 +2,14 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstring>
 #include <utility>
 
 namespace tessalloc::wrappers {
 
 std::atomic<MakeRoom> make_room{nullptr};
+std::atomic<ExplainIpc> explain_ipc{nullptr};
 CaptureGate gate;
 
 namespace {
@@ -19,13 +21,18 @@ constexpr int kOutOfMemory = 2;
 constexpr int kNotInitialised = 3;
 constexpr int kCaptureInvalidated = 901;
 constexpr int kCaptureUnjoined = 904;
+constexpr int kCaptureOnWrongThread = 908;
 
 struct Name {
   const char* stem;
   Kind kind;
 };
 
-constexpr std::array<Name, 13> kNames = {{{"cuMemAlloc", kSized},
+constexpr std::array<Name, 17> kNames = {{{"cuMemAlloc", kSized},
+                                          {"cuIpcGetMemHandle", kIpcHandle},
+                                          {"cudaIpcGetMemHandle", kIpcHandle},
+                                          {"cuStreamDestroy", kDestroyStream},
+                                          {"cudaStreamDestroy", kDestroyStream},
                                           {"cuMemAllocAsync", kSized},
                                           {"cuMemAllocFromPoolAsync", kSized},
                                           {"cuMemAllocPitch", kPitched},
@@ -40,8 +47,8 @@ constexpr std::array<Name, 13> kNames = {{{"cuMemAlloc", kSized},
                                           {"cudaStreamEndCapture", kEndCapture}}};
 
 // These have variants, such as ToGraph, that cuStreamEndCapture ends too.
-constexpr std::array<const char*, 2> kBeginnings = {"cuStreamBeginCapture",
-                                                    "cudaStreamBeginCapture"};
+constexpr std::array kBeginnings = {"cuStreamBeginCapture", "cuStreamBeginRecapture",
+                                    "cudaStreamBeginCapture", "cudaStreamBeginRecapture"};
 
 bool starts_with(const char* name, const char* stem) {
   return std::strncmp(name, stem, std::strlen(stem)) == 0;
@@ -92,16 +99,49 @@ int look_up(const Target& target, const Arguments& arguments) {
   return result;
 }
 
-int begin_or_end_capture(const Target& target, const Arguments& arguments) {
-  // The runtime's call makes the driver's, and the two are one capture.
+const void* stream_in(const Arguments& arguments) {
+  return reinterpret_cast<const void*>(arguments[0]);
+}
+
+int begin_capture(const Target& target, const Arguments& arguments) {
+  gate.enter();
+  const int result = target(arguments);
+  result == 0 ? gate.add_origin(stream_in(arguments)) : gate.leave();
+  return result;
+}
+
+int end_capture(const Target& target, const Arguments& arguments) {
+  const int result = target(arguments);
+  // After any other failure, the stream is as it was.
+  if (result == 0 || result == kCaptureInvalidated || result == kCaptureUnjoined ||
+      result == kCaptureOnWrongThread) {
+    gate.remove_origin(stream_in(arguments));
+    gate.leave();
+  }
+  return result;
+}
+
+int destroy_stream(const Target& target, const Arguments& arguments) {
+  // First, since the driver may give the handle to another thread's new stream at once.
+  const bool was_capturing = gate.remove_origin(stream_in(arguments));
+  const int result = target(arguments);
+  if (was_capturing) result == 0 ? gate.leave() : gate.add_origin(stream_in(arguments));
+  return result;
+}
+
+int share(const Target& target, const Arguments& arguments) {
+  const int result = target(arguments);
+  const ExplainIpc explain = explain_ipc;
+  if (result != 0 && explain) explain(reinterpret_cast<void*>(arguments[1]));
+  return result;
+}
+
+// The runtime's call makes the driver's, and the two count as one.
+int outermost(int (*wrapper)(const Target&, const Arguments&), const Target& target,
+              const Arguments& arguments) {
   thread_local bool is_nested = false;
   if (std::exchange(is_nested, true)) return target(arguments);
-  const bool begins = target.kind == kBeginCapture;
-  if (begins) gate.enter();
-  const int result = target(arguments);
-  // After any other failure of cuStreamEndCapture, the stream is as it was.
-  const bool ended = result == 0 || result == kCaptureInvalidated || result == kCaptureUnjoined;
-  if (begins ? result != 0 : ended) gate.leave();
+  const int result = wrapper(target, arguments);
   is_nested = false;
   return result;
 }
@@ -112,8 +152,13 @@ int call(const Target& target, const Arguments& arguments) {
     case kEntryPoint:
       return look_up(target, arguments);
     case kBeginCapture:
+      return outermost(begin_capture, target, arguments);
     case kEndCapture:
-      return begin_or_end_capture(target, arguments);
+      return outermost(end_capture, target, arguments);
+    case kDestroyStream:
+      return outermost(destroy_stream, target, arguments);
+    case kIpcHandle:
+      return outermost(share, target, arguments);
     default:
       return allocate(target, arguments);
   }
@@ -173,6 +218,22 @@ void* wrapped(const char* name, void* function) {
     return reinterpret_cast<void*>(kSlotFunctions[index]);
   }
   return function;
+}
+
+std::array<Word, 2> span_of_originals() {
+  std::array<Word, 2> span = {UINTPTR_MAX, 0};
+  for (const Slot& slot : slots) {
+    const auto original = reinterpret_cast<Word>(slot.function.load());
+    if (original) span = {std::min(span[0], original), std::max(span[1], original)};
+  }
+  return span;
+}
+
+bool may_begin_capture(Word original) {
+  return std::any_of(slots.begin(), slots.end(), [&](const Slot& slot) {
+    return reinterpret_cast<Word>(slot.function.load()) == original &&
+           (slot.kind == kBeginCapture || slot.kind == kEntryPoint);
+  });
 }
 
 int call(const char* name, void* function, const Arguments& arguments) {

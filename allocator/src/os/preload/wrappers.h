@@ -1,6 +1,6 @@
-// Stand-ins for the CUDA functions that allocate, begin or end a capture, or look another one up.
-// They need libc alone. The preloaded library has one copy, and libtessalloc another for a process
-// without it.
+// Stand-ins for the CUDA functions that allocate or share memory, begin or end a capture, or look
+// another one up. They need libc alone. The preloaded library has one copy, and libtessalloc
+// another for a process without it.
 #pragma once
 
 #include <array>
@@ -25,9 +25,17 @@ enum Kind : uint8_t {
   kEntryPoint,  // (name, out, ...)
   kBeginCapture,
   kEndCapture,
+  kDestroyStream,
+  kIpcHandle,  // (out, address)
 };
 
 Kind kind_of(const char* name);
+inline bool allocates(Kind kind) { return kind == kSized || kind == kPitched || kind == kHandle; }
+
+// Of the functions that have been wrapped: their lowest and highest address, and whether this is
+// one that begins a capture or could look one up that does.
+std::array<Word, 2> span_of_originals();
+bool may_begin_capture(Word original);
 
 // A function that calls `function`, or `function` itself if its name needs no wrapper.
 void* wrapped(const char* name, void* function);
@@ -36,6 +44,7 @@ void* wrapped(const char* name, void* function);
 int call(const char* name, void* function, const Arguments& arguments);
 
 extern std::atomic<MakeRoom> make_room;
+extern std::atomic<ExplainIpc> explain_ipc;
 extern CaptureGate gate;
 
 using Lookup = void* (*)(void*, const char*);

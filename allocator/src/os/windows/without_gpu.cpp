@@ -1,6 +1,7 @@
 // What only a job on a GPU needs, and Windows does not have yet. Each function gives the answer
 // that its callers take for "the system does not allow it". docs/architecture.md lists the work.
 #include "os/capture_watch.h"
+#include "os/host_memory.h"
 #include "os/library.h"
 #include "os/other_threads.h"
 #include "os/preload/retry.h"
@@ -19,11 +20,18 @@ namespace {
 }  // namespace
 
 // Only a program that wraps the calls itself has a gate.
-CaptureGate* watch_captures() {
+CaptureWatch watch_captures() {
   void* own = find_global_symbol("tessalloc_capture_gate");
-  return own ? reinterpret_cast<decltype(&tessalloc_capture_gate)>(own)() : nullptr;
+  if (!own) return {};
+  return {reinterpret_cast<decltype(&tessalloc_capture_gate)>(own)(), true};
 }
 
+SignalsPutOff::SignalsPutOff() {}   // NOLINT(modernize-use-equals-default): as on Linux
+SignalsPutOff::~SignalsPutOff() {}  // NOLINT(modernize-use-equals-default)
+NodePreference::NodePreference(int /*node*/) {}
+NodePreference::~NodePreference() {}  // NOLINT(modernize-use-equals-default)
+
+void serve_wrappers(MakeRoom, ExplainIpc) {}
 bool relink(const Relinking&) { return false; }
 bool other_threads_are_stopped(const std::vector<uint64_t>&) { return false; }
 std::vector<std::string_view> calling_functions() { return {}; }

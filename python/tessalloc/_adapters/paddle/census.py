@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import paddle
+from tessalloc._adapters.paddle import backward_passes
 from tessalloc._adapters.paddle.graphs import PaddleGraphs
 from tessalloc._diagnosis import stacks
 from tessalloc._diagnosis.census import Census
+from tessalloc._diagnosis.effort import Effort
 from tessalloc._diagnosis.references import attributes
 from tessalloc._diagnosis.scene import Block, Scene
 
@@ -33,18 +35,13 @@ class _PaddleCensus(Census):
     KINDS = (paddle.Tensor, paddle.nn.Layer, paddle.optimizer.Optimizer)
     MODULE_CALL = paddle.nn.Layer.__call__.__code__
     SUBMODULES = "_sub_layers"
+    UNTRACKED_DEPTH = 2
     _graphs: PaddleGraphs
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene, _is_followed)
-        self._graphs = PaddleGraphs(self._walk.is_late)
+    def __init__(self, scene: Scene, effort: Effort) -> None:
+        super().__init__(scene, effort, _is_followed)
+        self._graphs = PaddleGraphs(self._deadline.is_late)
         self._starts = sorted(self._live)
-
-    def _all_objects(self) -> list[Any]:
-        tracked = gc.get_objects()
-        members = (each for each in gc.get_referents(*tracked) if type(each) in _UNTRACKED)
-        untracked = [each for each in members if not gc.is_tracked(each)]
-        return tracked + list(_tensors_in(untracked))
 
     def _block_at(self, address: int) -> Block | None:
         """A view's address may lie anywhere in its block."""
@@ -58,9 +55,9 @@ class _PaddleCensus(Census):
 
     def _take_tensors(self, tensors: list[Any]) -> None:
         for tensor in tensors:
-            if not (own := self._blocks_of(tensor)):
+            if self._deadline.is_late() or not (own := self._blocks_of(tensor)):
                 continue
-            keeper, gradient = self._walk.keeper(tensor), tensor._grad_ivar()
+            keeper, gradient = self._walk.keeper(tensor), backward_passes.gradient_of(tensor)
             self._assign(gradient, stacks.GRADIENTS)
             for block in own + self._blocks_of(gradient):
                 block.keeper = block.keeper or keeper
@@ -82,8 +79,10 @@ class _PaddleCensus(Census):
         )
 
 
-def take(scene: Scene, error: BaseException | None, handled: BaseException | None) -> None:
+def take(
+    scene: Scene, effort: Effort, error: BaseException | None, handled: BaseException | None
+) -> None:
     scene.job.framework = "paddle"
-    census = _PaddleCensus(scene)
+    census = _PaddleCensus(scene, effort)
     census.search(error, handled)
     census.finish()

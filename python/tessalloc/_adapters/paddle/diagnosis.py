@@ -6,11 +6,12 @@ as the error is raised. By default Paddle has by then waited ten seconds for mem
 
 import ctypes
 import sys
-import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import paddle
+from tessalloc._adapters.paddle import backward_passes
 from tessalloc._diagnosis.attachment import Attachment
+from tessalloc._native import core
 from tessalloc._support.errors import TessallocError
 from tessalloc._training import progress
 
@@ -18,17 +19,13 @@ if TYPE_CHECKING:
     from tessalloc._diagnosis.explanation import Explanation
 
 _current: Attachment | None = None
-_thread = threading.local()
 
 
-def _rewrite(words: bytes, out: Any) -> None:
+def _rewrite(words: bytes) -> str:
     text = words.decode(errors="replace")
     if _current and (copy := _current.refusal(text)):
-        text = _current.explained(text, copy, None, sys.exc_info()[1], is_fatal=True)
-        out[0] = _thread.text = text.encode(errors="replace")  # which keeps it alive
-
-
-_REWRITE = ctypes.CFUNCTYPE(None, ctypes.c_char_p, ctypes.POINTER(ctypes.c_char_p))(_rewrite)
+        return _current.explained(text, copy, None, sys.exc_info()[1], is_fatal=False)
+    return text
 
 
 def _shows_its_tensors() -> bool:
@@ -41,16 +38,16 @@ def begin(allocator: ctypes.c_void_p, adapter: ctypes.CDLL) -> None:
     global _current
     if not _shows_its_tensors():
         return
-    is_capturing = paddle.framework.core.is_cuda_graph_capturing
-    _current = Attachment(allocator, "paddle", paddle.nn.Layer.__call__.__code__, is_capturing)
-    adapter.tessalloc_paddle_rewrite_errors(_REWRITE)
-    collector = _current.collector
+    _current = Attachment(allocator, "paddle", paddle.nn.Layer.__call__.__code__)
+    backward_passes.watch()
+    adapter.tessalloc_paddle_rewrite_errors(ctypes.py_object(_rewrite))
 
     def at_safe_point() -> None:
         if adapter.tessalloc_paddle_is_serving():
-            collector.at_safe_point(current_gpu())
+            core.collect_cycles(allocator, current_gpu(), only_if_short=True)
 
     progress.call_at_safe_points(at_safe_point)
+    progress.step_listeners.append(_current.warn_of_growth)
 
 
 def current_gpu() -> int:

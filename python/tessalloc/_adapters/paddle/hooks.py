@@ -1,6 +1,7 @@
 """Hooks Paddle's optimizers and data loaders, so that scripts need no edit."""
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -77,3 +78,5 @@ def begin() -> None:
     _watch_optimizers(paddle.optimizer.Optimizer)
     _watch_later_optimizers(paddle.optimizer.Optimizer)
     _watch_passes()
+    for package in ("paddle.io", "paddle.fluid"):  # which was its place before 2.5
+        _loaders.watch_fetchers(sys.modules.get(f"{package}.dataloader.fetcher"))

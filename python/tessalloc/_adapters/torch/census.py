@@ -1,6 +1,5 @@
 """Gives each live block its role and its keeper, from PyTorch's objects."""
 
-import contextlib
 import functools
 import gc
 from collections.abc import Iterator
@@ -8,12 +7,14 @@ from typing import Any
 
 import torch
 
-from tessalloc._adapters.torch import compat
+from tessalloc._adapters.torch import backward_passes, compat
 from tessalloc._adapters.torch.graphs import TorchGraphs
 from tessalloc._diagnosis import stacks
 from tessalloc._diagnosis.census import Census
+from tessalloc._diagnosis.effort import Effort
 from tessalloc._diagnosis.references import attributes
 from tessalloc._diagnosis.scene import Block, Scene
+from tessalloc._support.interruptions import OwnFailures
 
 
 def _tensors_in(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
@@ -30,10 +31,24 @@ def _blocks_in(live: dict[int, Block], value: Any) -> list[Block]:
     found = []
     for tensor in (value,) if type(value) is torch.Tensor else _tensors_in(value):
         # Unlike data_ptr(), this does not make a lazy clone copy itself.
-        with contextlib.suppress(RuntimeError):  # it has no storage
+        with OwnFailures(RuntimeError):  # it has no storage
             parts = (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,)
             found += [live.get(compat.data_address(part)) for part in parts]
     return [block for block in found if block]
+
+
+def _last_node(tensor: torch.Tensor) -> Any:
+    with OwnFailures(RuntimeError):
+        # A view whose base has changed would make a new node now, or raise.
+        base = tensor._base
+        if base is not None and base.grad_fn is not None and tensor._version:
+            return base.grad_fn
+        return tensor.grad_fn
+    return None
+
+
+def _gradient(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None
 
 
 def _moments(optimizer: Any, group: dict[str, Any]) -> int:
@@ -49,9 +64,10 @@ class _TorchCensus(Census):
     SUBMODULES = "_modules"
     _graphs: TorchGraphs
 
-    def __init__(self, scene: Scene) -> None:
-        super().__init__(scene)
-        self._graphs = TorchGraphs(functools.partial(_blocks_in, self._live), self._walk.is_late)
+    def __init__(self, scene: Scene, effort: Effort) -> None:
+        super().__init__(scene, effort)
+        blocks_of = functools.partial(_blocks_in, self._live)
+        self._graphs = TorchGraphs(blocks_of, self._deadline.is_late)
 
     def _blocks_of(self, value: object) -> list[Block]:
         return _blocks_in(self._live, value)
@@ -59,15 +75,15 @@ class _TorchCensus(Census):
     def _take_tensors(self, tensors: list[Any]) -> None:
         with_graphs = []
         for each in tensors:
-            if each.is_cuda or each.requires_grad:  # a graph may end on the host
+            # A graph may end on the host.
+            if (each.is_cuda or each.requires_grad) and not self._deadline.is_late():
                 self._take_tensor(each)
-                with contextlib.suppress(RuntimeError):  # a view whose base has changed
-                    with_graphs += [(each.grad_fn, each)] if each.grad_fn is not None else []
+                with_graphs += [] if (node := _last_node(each)) is None else [(node, each)]
         for node, tensor in with_graphs:
             self._graphs.follow(node, self._walk.keeper(tensor))
 
     def _take_tensor(self, tensor: torch.Tensor) -> None:
-        gradient = tensor.grad if tensor.is_leaf or tensor.retains_grad else None
+        gradient = backward_passes.between(_gradient, tensor)
         blocks = self._blocks_of(tensor)
         if gradient is not None:
             blocks += self._blocks_of(gradient)
@@ -88,8 +104,10 @@ class _TorchCensus(Census):
         return planned
 
 
-def take(scene: Scene, error: BaseException | None, handled: BaseException | None) -> None:
+def take(
+    scene: Scene, effort: Effort, error: BaseException | None, handled: BaseException | None
+) -> None:
     with torch._C.DisableTorchFunction():
-        census = _TorchCensus(scene)
+        census = _TorchCensus(scene, effort)
         census.search(error, handled)
         census.finish()

@@ -15,7 +15,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from tessalloc._adapters.torch import backward_passes
 from tessalloc._diagnosis.attachment import Attachment
+from tessalloc._native import core
 from tessalloc._support import notices
 from tessalloc._training import progress
 
@@ -23,20 +25,19 @@ if TYPE_CHECKING:
     from tessalloc._diagnosis.explanation import Explanation
 
 _UNREAD = "_tessalloc_unread"
-_PRINTERS = ("traceback", "IPython", "ipykernel")  # of errors that nothing has caught
-
-
-def _is_capturing() -> bool:
-    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-
+_LONGEST_CHAIN = 8
 _current: Attachment | None = None
 _thread = threading.local()
 
 
 def _at_safe_point() -> None:
     if _current and torch.cuda.is_initialized():
-        _current.collector.at_safe_point(torch.cuda.current_device())
+        core.collect_cycles(_current.allocator, torch.cuda.current_device(), only_if_short=True)
+
+
+def _after_step() -> None:
+    if _current:
+        _current.warn_of_growth()
 
 
 def _note_error(error: BaseException, *arguments: object) -> None:
@@ -52,25 +53,34 @@ def _note_error(error: BaseException, *arguments: object) -> None:
 
 
 def _complete(error: BaseException, handled: BaseException | None, is_fatal: bool) -> None:
-    if getattr(_thread, "is_busy", False) or not (unread := vars(error).pop(_UNREAD, None)):
+    if getattr(_thread, "is_busy", False) or not (unread := vars(error).get(_UNREAD)):
         return
     text, copy = unread
     opening = text.partition("\n")[0]
     if not (_current and error.args and error.args[0] == opening):
+        vars(error).pop(_UNREAD, None)
         return  # the script has put its own words there
     _thread.is_busy = True
     try:
         text = _current.explained(text, copy, error, handled, is_fatal)
     finally:
         _thread.is_busy = False
+    vars(error).pop(_UNREAD, None)
     error.args = (text, *error.args[1:])
 
 
+def _ends_the_job(error: BaseException) -> bool:
+    """Whether it is the uncaught exception, or led to that."""
+    last: BaseException | None = vars(sys).get("last_value")
+    for _ in range(_LONGEST_CHAIN):
+        if last is error or not isinstance(last, BaseException):
+            break
+        last = last.__cause__ or last.__context__
+    return last is error
+
+
 def _error_text(error: BaseException) -> str:
-    caller = sys._getframe().f_back
-    package = str(caller.f_globals.get("__name__")).partition(".")[0] if caller else _PRINTERS[0]
-    is_uncaught = package in _PRINTERS and vars(sys).get("last_value") is error
-    _complete(error, error.__context__, is_fatal=is_uncaught)
+    _complete(error, error.__context__, is_fatal=_ends_the_job(error))
     return RuntimeError.__str__(error)
 
 
@@ -83,9 +93,11 @@ def begin(allocator: ctypes.c_void_p) -> None:
     global _current
     module_call = getattr(torch.nn.Module.__call__, "__code__", None)
     is_first = _current is None
-    _current = Attachment(allocator, "torch", module_call, _is_capturing)
+    _current = Attachment(allocator, "torch", module_call)
     if is_first:
+        backward_passes.watch()
         progress.call_at_safe_points(_at_safe_point)
+        progress.step_listeners.append(_after_step)
         methods = {"__init__": _note_error, "__str__": _error_text, "__reduce__": _reduce_error}
         try:
             for name, method in methods.items():

@@ -5,7 +5,6 @@ import ctypes
 import functools
 import inspect
 import json
-import os
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -16,12 +15,10 @@ from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from tessalloc._adapters.torch import census, compat, route
 from tessalloc._diagnosis import stacks
+from tessalloc._diagnosis.effort import THOROUGH
 from tessalloc._diagnosis.scene import Copy, Scene
 from tessalloc._native import core
-from tessalloc._os import processes
-from tessalloc._training import budgets, progress
-
-_PASSES_PER_STEP = 8  # where there is no optimizer; a pass may be only one token
+from tessalloc._training import budgets, progress, stopping
 
 
 def _tensors(value: object, depth: int = 3) -> Iterator[torch.Tensor]:
@@ -49,11 +46,13 @@ def _batch_of(arguments: tuple[Any, ...]) -> int:
 
 
 class _Trial:
-    def __init__(self, steps: int) -> None:
-        self._steps, self._pid = steps, os.getpid()
+    def __init__(self) -> None:
+        progress.step_listeners.append(self._note_step)  # before the stopper's own
+        self._stopper = stopping.stopper()
         self._thread = threading.local()
         self._has_optimizer = self._has_ended = False
-        self._passes = self._steps_seen = self._latest_loader = self._training_loader = 0
+        self._has_stepped = False
+        self._latest_loader = self._training_loader = 0
         self._batches: dict[bool, list[int]] = {False: [], True: []}  # by gradient mode
         self._parameters: dict[int, int] = {}  # their elements, by id
         self._near: dict[int, list[int]] = {}  # those of a module and its children, by its id
@@ -63,8 +62,12 @@ class _Trial:
     def _allocator(self) -> ctypes.c_void_p:
         return route.core()
 
+    @staticmethod
+    def _is_measuring() -> bool:
+        return route.is_taken() and torch.cuda.is_initialized()
+
     def _remark(self, text: str) -> None:
-        if torch.cuda.is_initialized():
+        if self._is_measuring():
             core.remark(self._allocator, torch.cuda.current_device(), text)
 
     def _enter(self, module: torch.nn.Module, _arguments: object) -> None:
@@ -77,8 +80,7 @@ class _Trial:
             )
         self._thread.depth = getattr(self._thread, "depth", 0) + 1
         if self._thread.depth == 1 and self._is_model(module):
-            if not self._has_optimizer and self._passes >= _PASSES_PER_STEP * self._steps:
-                self._stop()
+            self._stopper.count("training pass" if torch.is_grad_enabled() else "pass")
             self._remark("pass")
 
     def _is_model(self, module: torch.nn.Module) -> bool:
@@ -92,35 +94,52 @@ class _Trial:
     def _leave(self, module: torch.nn.Module, arguments: Any, *rest: Any) -> None:
         if compat.is_compiling():
             return
-        self._thread.depth -= 1
+        self._thread.depth = max(getattr(self._thread, "depth", 0) - 1, 0)
         tensors = _tensors((arguments, rest))
         self._outputs.update(map(compat.bytes_of, tensors))
         if self._thread.depth == 0 and self._is_model(module):
-            self._passes += 1
             self._batches[torch.is_grad_enabled()].append(_batch_of((*arguments, rest[0])))
 
-    def _count_step(self) -> None:
-        self._steps_seen += 1
-        self._training_loader = self._latest_loader
-        if self._steps_seen >= self._steps:
-            self._stop()
+    def _note_step(self) -> None:
+        self._has_stepped, self._training_loader = True, self._latest_loader
 
-    def _stop(self) -> None:
-        """No handler of the script's runs, so it cannot save a checkpoint of five steps."""
-        if self._finish(is_stopped=True):
-            processes.end_at_once()
+    def _count_calls(self, owner: object, name: str) -> None:
+        """Those outside any pass. They show a job's progress where it is compiled or captured."""
+        original = getattr(owner, name)
 
-    def _finish(self, is_stopped: bool = False) -> bool:
-        if self._has_ended or os.getpid() != self._pid or not torch.cuda.is_initialized():
-            return False
+        @functools.wraps(original)
+        def count_and_call(*arguments: Any, **options: Any) -> Any:
+            if not getattr(self._thread, "depth", 0) and torch._C._current_graph_task_id() == -1:
+                self._stopper.count(name)
+            return original(*arguments, **options)
+
+        setattr(owner, name, getattr(torch, "_disable_dynamo", lambda f: f)(count_and_call))
+
+    def _figures(self, device: int) -> tuple[int, int]:
+        figures = Copy(self._allocator, device, at_refusal=False).figures
+        return figures.allocations, core.lifetime(self._allocator, device).peak_live_bytes
+
+    def _watch_requests(self) -> None:
+        def totals() -> tuple[int, int]:
+            each = [self._figures(device) for device in range(count)]
+            return sum(number for number, _ in each), sum(peak for _, peak in each)
+
+        if route.is_taken():
+            count = torch.cuda.device_count()
+            self._stopper.watch_requests(totals)
+
+    def _finish(self, reason: str | None = None) -> None:
+        if self._has_ended or not self._is_measuring():
+            return
         self._has_ended = True
         device = torch.cuda.current_device()
         scene = Scene(Copy(self._allocator, device, at_refusal=False))
-        census.take(scene, None, None)
-        trains = self._steps_seen > 0
+        census.take(scene, THOROUGH, None, None)
+        trains = self._has_stepped
         batches = self._batches[True] if trains else self._batches[False] + self._batches[True]
         facts = {
-            "stopped": is_stopped,
+            "stopped": reason,
+            "has_optimizer": self._has_optimizer,
             "capacity": scene.available - core.stats(self._allocator, device)["spilled_bytes"],
             "loader_batch": self._training_loader if trains else self._latest_loader,
             "batches": batches,
@@ -133,7 +152,6 @@ class _Trial:
             },
         }
         self._remark(f"fit {json.dumps(facts)}")
-        return True
 
     def watch(self) -> None:
         create, fetch = torch.optim.Optimizer.__init__, _BaseDataLoaderIter.__next__
@@ -156,16 +174,22 @@ class _Trial:
         # Without the first, a batch that is passed by name is told from the output.
         known = {"with_kwargs", "always_call"} & set(inspect.signature(register).parameters)
         register(self._leave, **dict.fromkeys(known, True))
-        progress.step_listeners.append(self._count_step)
+        engine = "_engine_run_backward"  # which the oldest versions lack
+        self._count_calls(torch.autograd, engine if hasattr(torch.autograd, engine) else "backward")
+        self._count_calls(torch.cuda.CUDAGraph, "replay")
+        torch.cuda._lazy_call(self._watch_requests)
+        self._stopper.before_stop = self._finish
         atexit.register(self._finish)
 
 
 @functools.cache
-def _watch(steps: int) -> None:
-    _Trial(steps).watch()
+def _watch() -> None:
+    _Trial().watch()
 
 
-def begin(steps: int) -> None:
-    """Again after each `install()`, which may have made a new core."""
-    budgets.configure(offload="off", spill="auto")
-    _watch(steps)
+def begin() -> None:
+    """Again after each `install()`, which may have made a new core. A job that Tessalloc does not
+    serve is stopped too."""
+    if route.is_taken():
+        budgets.configure(offload="off", spill="auto")
+    _watch()

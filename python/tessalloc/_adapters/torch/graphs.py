@@ -1,15 +1,16 @@
 """Finds the blocks that autograd graphs have saved, without unpacking any."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
+from tessalloc._adapters.torch import backward_passes
 from tessalloc._diagnosis.graphs import Graphs, orphans
 from tessalloc._diagnosis.keepers import Keeper
 from tessalloc._diagnosis.scene import Block
+from tessalloc._support.interruptions import OwnFailures
 
 # Unpacking would run the user's hooks, and recompute a checkpoint. Older versions offer no less.
 _CAN_PEEK = hasattr(torch._C._autograd.SavedTensor, "data")
@@ -20,14 +21,16 @@ def _slots(kind: type) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
-def _saved_by(node: Any) -> Iterator[Any]:
+def _saved_by(node: Any) -> list[Any]:
     kind: type = type(node)
+    found = []
     for name in _slots(kind):
         # It raises once the backward pass has freed it, and under hooks that are written in C++.
-        with contextlib.suppress(RuntimeError):
+        with OwnFailures(RuntimeError):
             slot = getattr(node, name)
             for saved in slot if isinstance(slot, tuple) else (slot,):
-                yield saved.data if _CAN_PEEK and saved is not None else None
+                found.append(saved.data if _CAN_PEEK and saved is not None else None)
+    return found
 
 
 def _oldest_first(inputs: dict[Any, list[Any]]) -> list[Any]:
@@ -67,10 +70,11 @@ class TorchGraphs(Graphs):
                 self._read(node, keeper)
 
     def _read(self, node: Any, keeper: Keeper) -> None:
-        saved = list(_saved_by(node))
-        if saved and not _CAN_PEEK:
+        kind: type = type(node)
+        saved = backward_passes.between(_saved_by, node) if _slots(kind) else []
+        if saved is None or (saved and not _CAN_PEEK):
             self._unread[node] = keeper
-        for block in (block for each in saved for block in self._blocks_of(each)):
+        for block in (block for each in saved or () for block in self._blocks_of(each)):
             block.keeper = block.keeper or keeper
             self._saved.setdefault(node, []).append(block)
 

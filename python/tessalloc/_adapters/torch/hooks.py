@@ -88,4 +88,5 @@ def begin() -> None:
     _after("__init__")
     _after("_reset")  # persistent workers keep their iterator
     _loaders.watch_batches(_BaseDataLoaderIter)
+    _loaders.watch_fetchers(importlib.import_module("torch.utils.data._utils.fetch"))
     _watch_steps()

@@ -44,9 +44,10 @@ def _prepare(library: ctypes.CDLL) -> bool:
         offset = ctypes.c_ssize_t(wrapper.__weakrefoffset__)
         library.tessalloc_torch_describe_wrapper(kind, ctypes.py_object(wrapper), offset)
 
-    from tessalloc._adapters.torch import optimizer_state
+    from tessalloc._adapters.torch import custom_functions, optimizer_state
 
     optimizer_state.watch(library)
+    custom_functions.watch()
     if library.tessalloc_torch_watch_autograd() and _sees_autograd(library):
         return True
     notices.warn_once(
@@ -57,7 +58,7 @@ def _prepare(library: ctypes.CDLL) -> bool:
 
 
 def _can_read_objects() -> bool:
-    """Checks what torch_ext/holders.h takes for granted. A free-threaded Python differs."""
+    """Checks what torch_ext/cold.h takes for granted. A free-threaded Python differs."""
     import torch
 
     def word(offset: int) -> int | None:

@@ -1,10 +1,14 @@
-"""Offers the state of PyTorch's optimizers for offloading, and brings it back before a step."""
+"""Offers the state of PyTorch's optimizers for offloading, and brings it back when it is needed."""
 
 import ctypes
 import functools
-import gc
+import sys
 import threading
+import time
+import traceback
 import weakref
+from dataclasses import dataclass, field
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -15,71 +19,34 @@ from torch.optim.optimizer import (
 )
 
 from tessalloc._adapters.torch import compat
-from tessalloc._native import core
+from tessalloc._adapters.torch.state_offers import Offers
+from tessalloc._diagnosis import unreached
+from tessalloc._diagnosis.references import attributes
+from tessalloc._os import processes
+from tessalloc._support.imports import after_import
 
 
 def _local(value: Any) -> Any:
     """A DTensor's shard, or else the value."""
-    return getattr(value, "_local_tensor", value)
+    return attributes(value).get("_local_tensor", value)
 
 
-class _Offers:
-    """The tensors of one optimizer. It keeps none of them alive."""
+def _state_of(optimizer: Optimizer) -> dict[Any, Any]:
+    state = attributes(optimizer).get("state")
+    return state if isinstance(state, dict) else {}
 
-    def __init__(self, library: ctypes.CDLL) -> None:
-        self._library = library
-        self._by_id: dict[int, tuple[ctypes.c_void_p, weakref.finalize[Any, Any]]] = {}
-        self._thread = threading.get_ident()
-        self._offered_for: object = None
-        self.is_in_a_graph = False
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        if self._library.tessalloc_torch_is_any_state_parked():
-            self._offered_for = None
-            self.update(optimizer)
-            self._bring_back(optimizer)
-        # A graph keeps the addresses that its capture saw, on the device or not.
-        if self._by_id and torch.cuda.is_current_stream_capturing():
-            self.is_in_a_graph, self._offered_for = True, None
-        self.update(optimizer)
+def _tensors_of(optimizer: Optimizer) -> list[torch.Tensor]:
+    states = (each for each in list(_state_of(optimizer).values()) if isinstance(each, dict))
+    values = (_local(value) for state in states for value in list(state.values()))
+    return [each for each in values if type(each) is torch.Tensor and each.is_cuda]
 
-    def update(self, optimizer: Optimizer) -> None:
-        thread = threading.get_ident()
-        signature = (id(optimizer.state), len(optimizer.state), thread)
-        if signature == self._offered_for:
-            return
-        tensors = {id(each): each for each in self._movable(optimizer)}
-        for key, (_, withdraw) in self._by_id.copy().items():
-            if key not in tensors or thread != self._thread:
-                withdraw()
-        for key, tensor in tensors.items():
-            if key not in self._by_id:
-                self._offer(tensor)
-        self._thread, self._offered_for = thread, signature
 
-    def _movable(self, optimizer: Optimizer) -> list[torch.Tensor]:
-        groups = optimizer.param_groups
-        if any(group.get("capturable") or group.get("differentiable") for group in groups):
-            return []
-        states = (each for each in optimizer.state.values() if isinstance(each, dict))
-        values = (_local(value) for state in states for value in state.values())
-        found = [each for each in values if type(each) is torch.Tensor and each.is_cuda]
-        self.is_in_a_graph |= bool(found) and torch.cuda.is_current_stream_capturing()
-        return [] if self.is_in_a_graph else found
-
-    def _offer(self, tensor: torch.Tensor) -> None:
-        if address := self._library.tessalloc_torch_offer_state(ctypes.c_void_p(tensor._cdata)):
-            key, handle = id(tensor), ctypes.c_void_p(address)
-            self._by_id[key] = handle, weakref.finalize(tensor, self._withdraw, key)
-
-    def _withdraw(self, key: int) -> None:
-        self._library.tessalloc_torch_withdraw_state(self._by_id.pop(key)[0])
-        self._offered_for = None
-
-    def _bring_back(self, optimizer: Optimizer) -> None:
-        keep_free = ctypes.c_size_t(_room_for_a_step(optimizer))
-        for handle, _ in self._by_id.copy().values():
-            core.check(self._library.tessalloc_torch_use_state(handle, keep_free))
+def _allows_moves(optimizer: Optimizer) -> bool:
+    """Another library's step may keep raw addresses."""
+    groups = attributes(optimizer).get("param_groups", ())
+    is_torchs = str(getattr(type(optimizer).step, "__module__", "")).startswith("torch.optim.")
+    return is_torchs and not any(g.get("capturable") or g.get("differentiable") for g in groups)
 
 
 def _room_for_a_step(optimizer: Optimizer) -> int:
@@ -87,49 +54,177 @@ def _room_for_a_step(optimizer: Optimizer) -> int:
     to two temporaries for each parameter. With a closure it makes the gradients too."""
     return sum(
         compat.bytes_of(_local(parameter))
-        * ((0 if group.get("fused") else 2) + (parameter.grad is None))
-        for group in optimizer.param_groups
-        for parameter in group["params"]
+        * ((0 if group.get("fused") else 2) + (parameter.is_leaf and parameter.grad is None))
+        for group in attributes(optimizer).get("param_groups", ())
+        for parameter in group.get("params", ())
         if parameter.requires_grad
     )
 
 
-def _is_torchs(kind: type) -> bool:
-    """Another library's step may keep raw addresses."""
-    return issubclass(kind, Optimizer) and kind.step.__module__.startswith("torch.optim.")
+@dataclass
+class _Record:
+    """Of one optimizer."""
+
+    offered_for: object = None
+    must_stay: bool = False
+    # By thread, the frame that called our hook. A step that raises calls no second hook.
+    steps: dict[int, tuple[int, CodeType]] = field(default_factory=dict)
+
+    def is_stepped_elsewhere(self) -> bool:
+        for thread, call in self.steps.copy().items():
+            if thread != threading.get_ident() and (top := sys._current_frames().get(thread)):
+                frames = traceback.walk_stack(top)
+                if any((id(frame), frame.f_code) == call for frame, _ in frames):
+                    return True
+        return False
 
 
-def watch(library: ctypes.CDLL) -> None:
-    library.tessalloc_torch_offer_state.restype = ctypes.c_void_p
-    by_optimizer: weakref.WeakKeyDictionary[Optimizer, _Offers] = weakref.WeakKeyDictionary()
+class _Optimizers:
+    def __init__(self, offers: Offers) -> None:
+        self._offers = offers
+        self._records: dict[int, _Record] = {}  # by id, since an optimizer need not be hashable
+        self.renew_lock()
+        processes.call_in_forked_child(self.renew_lock)
 
-    def offers_of(optimizer: Optimizer) -> _Offers | None:
-        if compat.is_compiling() or not _is_torchs(type(optimizer)):
-            return None
-        return by_optimizer.get(optimizer) or by_optimizer.setdefault(optimizer, _Offers(library))
+    def renew_lock(self) -> None:
+        self._lock = threading.RLock()
 
-    def before_step(optimizer: Optimizer, *_: object) -> None:
-        if offers := offers_of(optimizer):
-            offers.before_step(optimizer)
+    def _record(self, optimizer: Optimizer) -> _Record:
+        if id(optimizer) not in self._records:
+            self._records[id(optimizer)] = _Record()
+            weakref.finalize(optimizer, self._forget, id(optimizer))
+        return self._records[id(optimizer)]
 
-    def update(optimizer: Optimizer, *_: object) -> None:
-        if offers := offers_of(optimizer):
-            offers.update(optimizer)
+    def _forget(self, optimizer: int) -> None:
+        del self._records[optimizer]
+        self._offers.withdraw_all(optimizer)
 
+    def before_step(self, optimizer: Optimizer, *_: object) -> None:
+        if compat.is_compiling():
+            return
+        with self._lock:
+            record, caller = self._record(optimizer), sys._getframe(1)
+            if record.is_stepped_elsewhere():
+                record.must_stay, record.offered_for = True, None
+            record.steps[threading.get_ident()] = (id(caller), caller.f_code)
+            self.update(optimizer)
+            if self._offers.await_moves():
+                record.offered_for = None  # it may have been handed tensors that are parked
+                keep_free = _room_for_a_step(optimizer)
+                for tensor in self.update(optimizer):
+                    self._offers.bring_back(tensor, keep_free)
+
+    def after_step(self, optimizer: Optimizer, *_: object) -> None:
+        if not compat.is_compiling():
+            self.update(optimizer)
+            self._record(optimizer).steps.pop(threading.get_ident(), None)
+
+    def update(self, optimizer: Optimizer) -> list[int]:
+        """Returns the ids of the tensors that it has offered anew."""
+        with self._lock:
+            record, offers, state = self._record(optimizer), self._offers, _state_of(optimizer)
+            signature = (id(state), len(state), threading.get_ident())
+            if record.offered_for == (signature, offers.changes):
+                return []
+            movable, fixed = self._offer(
+                optimizer, not record.must_stay and _allows_moves(optimizer)
+            )
+            offers.withdraw_all(id(optimizer), but=movable + fixed)
+            room = _room_for_a_step(optimizer) if fixed else 0
+            for tensor in fixed:
+                offers.bring_back(tensor, room)
+                offers.pin(tensor)
+            record.offered_for = (signature, offers.changes)
+            return movable
+
+    def _offer(self, optimizer: Optimizer, may_move: bool) -> tuple[list[int], list[int]]:
+        """A tensor that must stay is offered too, if it first has to come back."""
+        offers, movable, fixed = self._offers, [], []
+        for tensor in _tensors_of(optimizer):
+            if may_move and "_dynamo_static_input_type" not in attributes(tensor):
+                movable.append(id(tensor))
+            elif id(tensor) in offers or offers.is_parked(tensor.untyped_storage()):
+                fixed.append(id(tensor))
+            else:
+                continue
+            offers.offer(tensor, id(optimizer))
+        return movable, fixed
+
+    def keep_in_place(self, optimizer: Optimizer) -> None:
+        record = self._record(optimizer)
+        record.must_stay, record.offered_for = True, None
+        self.update(optimizer)
+
+    def insist_on(self, storage: torch.UntypedStorage) -> None:
+        """Brings it back whoever holds it, at a moment when no step writes to it."""
+        while self._offers.is_parked(storage):
+            with self._lock, torch._C.DisableTorchFunction():
+                if not any(each.is_stepped_elsewhere() for each in self._records.copy().values()):
+                    view = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+                    self._offers.offer(view, 0)
+                    return self._offers.bring_back(id(view), 0, insists=True)
+            time.sleep(0.001)
+        return None
+
+
+def _follow_new_state(optimizers: _Optimizers) -> None:
     set_state = Optimizer.__setstate__  # with which load_state_dict ends
 
     @functools.wraps(set_state)
     def set_state_and_update(optimizer: Optimizer, state: dict[str, Any]) -> None:
         set_state(optimizer, state)
-        update(optimizer)
+        if not compat.is_compiling():
+            optimizers.update(optimizer)
 
     Optimizer.__setstate__ = set_state_and_update  # type: ignore[method-assign,assignment]
-    register_optimizer_step_pre_hook(before_step)
-    register_optimizer_step_post_hook(update)
+
+
+def _follow_compilations(optimizers: _Optimizers, module: ModuleType) -> None:
+    """A compiled step calls no hook, and may count on its state's addresses."""
+    construct = module.OptimizerVariable.__init__
+
+    @functools.wraps(construct)
+    def keep_and_construct(variable: object, value: Any, *arguments: Any, **options: Any) -> None:
+        optimizers.keep_in_place(value)
+        construct(variable, value, *arguments, **options)
+
+    module.OptimizerVariable.__init__ = keep_and_construct
+
+
+def _follow_sharing(optimizers: _Optimizers) -> None:
+    share: Any = torch.UntypedStorage._share_cuda_
+
+    @functools.wraps(share)
+    def bring_back_and_share(storage: torch.UntypedStorage) -> Any:
+        optimizers.insist_on(storage)
+        return share(storage)
+
+    torch.UntypedStorage._share_cuda_ = bring_back_and_share  # type: ignore[method-assign,assignment]
+
+
+def _follow_swaps(offers: Offers) -> None:
+    """An offer has a weak reference, with which PyTorch would refuse to swap."""
+    if swap := getattr(torch.utils, "swap_tensors", None):
+
+        @functools.wraps(swap)
+        def withdraw_and_swap(t1: torch.Tensor, t2: torch.Tensor) -> None:
+            offers.withdraw(id(t1))
+            offers.withdraw(id(t2))
+            swap(t1, t2)
+
+        torch.utils.swap_tensors = withdraw_and_swap
+
+
+def watch(library: ctypes.CDLL) -> None:
+    offers = Offers(library)
+    optimizers = _Optimizers(offers)
+    register_optimizer_step_pre_hook(optimizers.before_step)
+    register_optimizer_step_post_hook(optimizers.after_step)
+    _follow_new_state(optimizers)
+    _follow_sharing(optimizers)
+    _follow_swaps(offers)
+    follow = functools.partial(_follow_compilations, optimizers)
+    after_import({"torch._dynamo.variables.optimizer": follow})
     if torch.cuda.is_initialized():  # as after an OOM in a notebook
-        objects = gc.get_objects()
-        may_be_captured = any(issubclass(type(each), torch.cuda.CUDAGraph) for each in objects)
-        for each in objects:
-            if (offers := offers_of(each)) and hasattr(each, "param_groups"):
-                offers.is_in_a_graph = may_be_captured
-                offers.update(each)
+        for optimizer in unreached.instances([Optimizer], 0):
+            optimizers.update(optimizer)

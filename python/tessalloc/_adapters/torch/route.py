@@ -72,6 +72,10 @@ def take(chosen: Route) -> None:
     _taken = chosen
 
 
+def is_taken() -> bool:
+    return _taken is not None
+
+
 def library() -> ctypes.CDLL:
     return choose().library()
 

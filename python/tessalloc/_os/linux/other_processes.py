@@ -1,7 +1,9 @@
 """Looks at other processes, mostly through psutil."""
 
+import collections
 import contextlib
 import os
+import re
 import signal
 import sys
 from pathlib import Path
@@ -16,6 +18,8 @@ assert sys.platform == "linux"
 # A process may end, or be hidden from us, at any moment.
 UNREADABLE = (psutil.Error, OSError)
 _STATE, _EXIT_CODE = 0, 49  # in /proc/PID/stat, counted from after the name
+_MAPS = "smaps_rollup" if Path("/proc/self/smaps_rollup").exists() else "smaps"  # as under gVisor
+_FIGURE = re.compile(r"^(Pss:|Pss_File:|Anonymous:|Private_Dirty:) +(\d+) kB$", re.MULTILINE)
 
 
 def find(pid: int) -> Any:
@@ -42,11 +46,13 @@ def open_files(process: Any) -> tuple[int, int]:
 
 def memory(pid: int) -> Memory:
     """This is slow, because the kernel walks all of the process's pages."""
-    rows = Path(f"/proc/{pid}/smaps_rollup").read_text().splitlines()[1:]
-    size = {name: int(value) << 10 for name, value, _ in map(str.split, rows)}
+    size: collections.Counter[str] = collections.Counter()
+    text = Path(f"/proc/{pid}/{_MAPS}").read_text(errors="replace")
+    for name, value in _FIGURE.findall(text):
+        size[name] += int(value) << 10
     if "Pss:" not in size:
         raise ProcessLookupError(pid)
-    files, anonymous = size.get("Pss_File:", 0), size["Anonymous:"]  # the first from Linux 5.3
+    files, anonymous = size["Pss_File:"], size["Anonymous:"]  # the first only in a rollup
     private = min(size["Private_Dirty:"], anonymous)
     return Memory(size["Pss:"] - files, anonymous, private, files, private)
 
@@ -87,17 +93,17 @@ class Window:
 
     def __init__(self, pid: int, descriptors: list[int]) -> None:
         """It takes over the descriptors from that process's `own_memory.lent`."""
-        self._pid, self._descriptors = pid, descriptors
+        self.pid, self.descriptors = pid, descriptors
 
     def read(self, address: int, size: int) -> bytes:
-        if not self._descriptors:
-            raise PermissionError(f"process {self._pid} has not lent its memory")
-        return os.pread(self._descriptors[0], size, address)
+        if not self.descriptors:
+            raise PermissionError(f"process {self.pid} has not lent its memory")
+        return os.pread(self.descriptors[0], size, address)
 
     def ending(self) -> Ending | None:
         """It is known from the process's end until its parent has waited for it."""
         with contextlib.suppress(OSError, IndexError):
-            fields = Path(f"/proc/{self._pid}/stat").read_bytes().rpartition(b")")[2].split()
+            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
             if fields[_STATE] == b"Z":
                 code = os.waitstatus_to_exitcode(int(fields[_EXIT_CODE]))
                 if code >= 0:
@@ -107,5 +113,5 @@ class Window:
         return None
 
     def close(self) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.pop())
+        while self.descriptors:
+            os.close(self.descriptors.pop())

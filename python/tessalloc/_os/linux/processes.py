@@ -93,14 +93,6 @@ def write_to_stderr(text: str) -> None:
         os.write(2, text.encode())
 
 
-def end_at_once() -> NoReturn:
-    """With status 0, and without running any `finally` block or exit handler."""
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError, AttributeError):
-            stream.flush()
-    os._exit(0)
-
-
 def become(command: list[str]) -> NoReturn:
     """Replaces this process, so that the exit status and signals need no forwarding."""
     for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):

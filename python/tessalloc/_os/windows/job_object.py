@@ -1,9 +1,8 @@
-"""A job object that ends its processes when the last handle to it closes."""
+"""A job object that ends its processes when the last handle to it closes, until it lets them go."""
 
 import contextlib
 import ctypes
 import sys
-import time
 from ctypes import wintypes
 
 from tessalloc._os.windows import kernel32
@@ -11,8 +10,8 @@ from tessalloc._os.windows.kernel32 import BOOL, DWORD, HANDLE
 
 assert sys.platform == "win32"
 
-_BASIC_ACCOUNTING, _EXTENDED_LIMITS = 1, 9
-_KILL_ON_JOB_CLOSE = 0x2000
+_EXTENDED_LIMITS = 9
+_BREAKAWAY_OK, _KILL_ON_JOB_CLOSE = 0x800, 0x2000
 _ATTRIBUTE_JOB_LIST = 0x2000D
 _EXTENDED_STARTUPINFO_PRESENT = 0x80000
 _STARTF_USESTDHANDLES = 0x100
@@ -36,17 +35,6 @@ class ExtendedLimits(ctypes.Structure):
         ("JobMemoryLimit", _SIZE),
         ("PeakProcessMemoryUsed", _SIZE),
         ("PeakJobMemoryUsed", _SIZE),
-    ]
-
-
-class _Accounting(ctypes.Structure):
-    c_name = "JOBOBJECT_BASIC_ACCOUNTING_INFORMATION"
-    _fields_ = [
-        ("Times", ctypes.c_int64 * 4),
-        ("TotalPageFaultCount", DWORD),
-        ("TotalProcesses", DWORD),
-        ("ActiveProcesses", DWORD),
-        ("TotalTerminatedProcesses", DWORD),
     ]
 
 
@@ -78,8 +66,6 @@ class _Started(ctypes.Structure):
 _function = kernel32.function
 _create = _function("CreateJobObjectW", HANDLE, _POINTER, _POINTER)
 _set = _function("SetInformationJobObject", BOOL, HANDLE, ctypes.c_int, _POINTER, DWORD)
-_get = _function("QueryInformationJobObject", BOOL, HANDLE, ctypes.c_int, _POINTER, DWORD, _POINTER)
-_terminate = _function("TerminateJobObject", BOOL, HANDLE, wintypes.UINT)
 _standard_handle = _function("GetStdHandle", HANDLE, DWORD, raises=False)
 _set_handle_flags = _function("SetHandleInformation", BOOL, HANDLE, DWORD, DWORD, raises=False)
 _new_attributes = _function(
@@ -94,7 +80,10 @@ _create_process = _function("CreateProcessW", BOOL, *[_POINTER] * 4, BOOL, DWORD
 class JobObject:
     def __init__(self) -> None:
         self.handle = HANDLE(_create(None, None))
-        limits = ExtendedLimits(LimitFlags=_KILL_ON_JOB_CLOSE)
+        self._limit(_BREAKAWAY_OK | _KILL_ON_JOB_CLOSE)
+
+    def _limit(self, flags: int) -> None:
+        limits = ExtendedLimits(LimitFlags=flags)
         _set(self.handle, _EXTENDED_LIMITS, ctypes.byref(limits), ctypes.sizeof(limits))
 
     def start(self, command_line: str) -> tuple[int, int]:
@@ -123,14 +112,6 @@ class JobObject:
         kernel32.close_handle(started.hThread)
         return started.hProcess, started.dwProcessId
 
-    def end(self, seconds: float) -> None:
-        """Ends every member, and waits so long for them to let go of their files."""
-        _terminate(self.handle, 1)
-        deadline = time.monotonic() + seconds
-        while self._members() and time.monotonic() < deadline:
-            time.sleep(0.01)
-
-    def _members(self) -> int:
-        found = _Accounting()
-        _get(self.handle, _BASIC_ACCOUNTING, ctypes.byref(found), ctypes.sizeof(found), None)
-        return int(found.ActiveProcesses)
+    def let_go(self) -> None:
+        """What the command has left running, such as a server or an upload, stays."""
+        self._limit(_BREAKAWAY_OK)

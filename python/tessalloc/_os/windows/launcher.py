@@ -1,4 +1,4 @@
-"""Stands in for exec: runs a command in a job object, so that no process of it is left behind."""
+"""Stands in for exec: runs a command in a job object, so that killing the launcher ends it."""
 
 import _winapi
 import os
@@ -57,7 +57,7 @@ def run(command: list[str]) -> int:
         except OSError as error:  # the job matters more
             processes.write_to_stderr(f"tessalloc: warning: the watchdog cannot start: {error}\n")
     kernel32.wait_for(process, kernel32.INFINITE)
-    job.end(_PATIENCE_SECONDS)
+    job.let_go()
     for each in _companions:
         each.end(_PATIENCE_SECONDS)
     return _winapi.GetExitCodeProcess(process)

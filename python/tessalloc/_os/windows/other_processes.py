@@ -84,12 +84,14 @@ class Window:
     """Reads a process's memory without stopping it, and learns how it ended."""
 
     def __init__(self, pid: int, descriptors: list[int]) -> None:
-        self._handle = 0
+        self.pid, self.descriptors, self._handle = pid, descriptors, 0
         access = kernel32.PROCESS_QUERY_LIMITED_INFORMATION | kernel32.SYNCHRONIZE
         with contextlib.suppress(OSError):  # it has ended already
             self._handle = kernel32.open_process(access | _PROCESS_VM_READ, False, pid)
 
     def read(self, address: int, size: int) -> bytes:
+        if not self._handle or self.ending():
+            raise ProcessLookupError(self.pid)
         found = ctypes.create_string_buffer(size)
         _read_memory(self._handle, address, found, size, None)
         return found.raw

@@ -163,7 +163,7 @@ def write_to_stderr(text: str) -> None:
             stream.flush()
 
 
-def end_at_once(status: int = 0) -> NoReturn:
+def _end_at_once(status: int) -> NoReturn:
     """Without running any `finally` block or exit handler."""
     for stream in filter(None, (sys.stdout, sys.stderr)):
         with contextlib.suppress(OSError, ValueError):
@@ -175,7 +175,7 @@ def become(command: list[str]) -> NoReturn:
     """Windows has no exec. This runs the command, and ends as it does."""
     from tessalloc._os.windows import launcher
 
-    end_at_once(launcher.run(command))
+    _end_at_once(launcher.run(command))
 
 
 def run_beside(name: str, work: Callable[[int], None], descriptors: set[int]) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import re
 
 import torch
 
@@ -36,6 +37,8 @@ def _switch(library: ctypes.CDLL) -> bool:
         return False
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(allocator))  # it is used while the process exits
     core.check(library.tessalloc_pluggable_adopt())
+    if re.search(r"expandable_segments\s*:\s*True", _torchs_settings()):
+        library.tessalloc_pluggable_map_graphs()
     statistics.serve()
     refusals.begin()
     for name in ("PYTORCH_NO_CUDA_MEMORY_CACHING", "TORCH_CUDA_SANITIZER"):
@@ -47,10 +50,14 @@ def _switch(library: ctypes.CDLL) -> bool:
     return True
 
 
+def _torchs_settings() -> str:
+    return os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+
+
 def _read_backend_setting() -> None:
     """PyTorch reads its settings when it first needs them, and asserts that a `backend` among them
     names the current allocator. So they are read while that still holds."""
-    text = os.environ.get("PYTORCH_CUDA_ALLOC_CONF") or os.environ.get("PYTORCH_ALLOC_CONF", "")
+    text = _torchs_settings()
     if "backend" in text:
         newer = getattr(torch._C, "_accelerator_setAllocatorSettings", None)
         with contextlib.suppress(RuntimeError, ValueError):  # PyTorch raises it again later
