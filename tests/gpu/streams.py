@@ -72,6 +72,7 @@ def survives_a_foreign_capture():
 
 
 read_late(MIB, ask_again(MIB))  # loads the kernels, which may wait for the device
+tessalloc.step_end()  # so that what follows is no claim of the job's start
 found = {}
 for size in (16 << 10, MIB // 2, 64 * MIB):
     found[f"{size} B stay with a busy reader"] = read_late(size, ask_again(size))[0]

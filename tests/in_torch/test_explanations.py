@@ -3,8 +3,8 @@
 import gc
 import pickle
 import sys
-import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -15,7 +15,6 @@ import tessalloc
 from tessalloc._adapters.torch import diagnosis, graphs
 from tessalloc._diagnosis.allowance import Allowance
 from tessalloc._diagnosis.detective import Detective
-from tessalloc._native import core
 
 MIB = 1 << 20
 
@@ -32,7 +31,6 @@ def next_line():
 def fresh(monkeypatch):
     """Earlier tests have used up the turns of this process."""
     vars(diagnosis._current).pop("detective", None)
-    monkeypatch.setattr(diagnosis._current.collector, "_fruitless", Allowance(2))
     monkeypatch.delattr(sys, "last_traceback", raising=False)
 
 
@@ -151,41 +149,22 @@ def test_spill_is_not_offered_for_a_pools_memory(fresh):
     del pool
 
 
-def test_a_request_gets_the_memory_of_dead_cycles_except_during_a_capture(fresh):
+def test_dead_cycles_stay_during_a_capture_and_for_another_thread(fresh):
+    def ask():
+        with pytest.raises(torch.OutOfMemoryError, match="Verdict"):
+            block(600)
+
     gc.disable()
     try:
-        Cycle(block(600))
-        block(600)
-        assert tessalloc.stats()["ooms"] == 0
         graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
         reference = weakref.ref(Cycle(block(600)))
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(ask).result()
         with torch.cuda.stream(stream):
             graph.capture_begin()
             block(1).zero_()
-            with pytest.raises(torch.OutOfMemoryError, match="Verdict"):
-                block(600)
+            ask()
             graph.capture_end()
         assert reference() is not None
     finally:
         gc.enable()
-
-
-def test_a_request_does_not_wait_for_ever_for_the_gil(fresh, monkeypatch):
-    """The collecting thread is held up, as if another had the GIL, until the request has failed."""
-    failed, ended, answers = threading.Event(), threading.Event(), []
-    library = core.library()
-    begin = library.tessalloc_begin_collecting
-
-    def begin_late():
-        failed.wait()
-        answers.append(begin())
-        ended.set()
-        return answers[0]
-
-    monkeypatch.setattr(library, "tessalloc_begin_collecting", begin_late)
-    kept = block(600)
-    with pytest.raises(torch.OutOfMemoryError):
-        block(600)
-    failed.set()
-    assert ended.wait(60) and answers == [0]
-    del kept

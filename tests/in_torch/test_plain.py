@@ -143,8 +143,13 @@ def test_to_pytorch_it_is_the_default_pool():
 
 
 def test_a_shared_graph_pool_holds_both_kinds_for_as_long_as_its_graphs_live():
+    def clone_when_plain_segments_waste_much():
+        for mib in (150, 160, 170, 180):
+            empty(mib * MIB)
+        return empty(300 * MIB)[: len(source)].copy_(source)
+
     source = pattern(8 * MIB, 1).cuda()
-    first, mapped = capture(lambda: source.clone().clone())  # which leaves a mapped block free
+    first, mapped = capture(clone_when_plain_segments_waste_much)
     switch_expandable(False)
     second, plain = capture(lambda: mapped.clone().clone(), pool=first.pool())
     switch_expandable(True)

@@ -99,6 +99,8 @@ def check_retain_graph_and_double_backward():
 
 
 class Cube(torch.autograd.Function):
+    keeps_no_address = True
+
     @staticmethod
     def forward(ctx, x):
         square = x * x
@@ -114,7 +116,7 @@ class Cube(torch.autograd.Function):
 
 
 @same_when_tight()
-def check_custom_functions():
+def check_custom_functions_that_say_that_they_keep_no_address():
     return through(tower(10), lambda block, x: Cube.apply(block(x)))
 
 
@@ -267,6 +269,28 @@ def check_the_error_for_a_change_in_place_still_comes():
         del x, loss
 
 
+def check_what_any_other_custom_function_saves_stays():
+    class KeepsAddress(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(result := x * 2)
+            ctx.address = result.data_ptr()
+            return result
+
+        @staticmethod
+        def backward(ctx, gradient):
+            assert ctx.saved_tensors[0].data_ptr() == ctx.address
+            return gradient
+
+    with card(ROOM):
+        loss = KeepsAddress.apply(leaf()).sin().sum()  # sin saves the same storage
+        with raises(torch.cuda.OutOfMemoryError, match="cannot move"):
+            push_out(ROOM)
+        assert away() == 0
+        loss.backward()
+        del loss
+
+
 def check_whatever_the_program_can_reach_stays():
     ways = {
         "the tensor": lambda y: y,
@@ -352,20 +376,25 @@ def check_a_failed_copy_or_a_full_host_loses_nothing():
         return bits(torch.autograd.grad(loss, list(model.parameters()), retain_graph=True))
 
     expected = gradients(model(batch()).sum())
-    for call in (b"cuMemHostAlloc", b"cuMemcpyAsync"):
-        with card(ROOM):
-            gpu.simgpu_fail(call, 0, ctypes.c_size_t(-1), 2)
-            x = model[:8](batch())
-            with raises(torch.cuda.OutOfMemoryError, match="could not move, because"):
-                model[8:](x)
-            gpu.simgpu_stop_failing()
-            loss = model[8:](x).sum()
-            gpu.simgpu_fail(b"cuMemcpyAsync", 0, ctypes.c_size_t(-1), 999)
-            with raises(RuntimeError, match="cuMemcpyAsync"):
-                gradients(loss)
-            gpu.simgpu_stop_failing()
-            assert gradients(loss) == expected
-            del x, loss
+    with card(ROOM):
+        gpu.simgpu_fail(b"cuMemHostAlloc", 0, ctypes.c_size_t(-1), 2)  # so it takes pageable memory
+        loss = model(batch()).sum()
+        gpu.simgpu_stop_failing()
+        assert away() > 0 and gradients(loss) == expected
+        del loss
+    with card(ROOM):
+        gpu.simgpu_fail(b"cuMemcpyAsync", 0, ctypes.c_size_t(-1), 2)
+        x = model[:8](batch())
+        with raises(torch.cuda.OutOfMemoryError, match="could not move, because"):
+            model[8:](x)
+        gpu.simgpu_stop_failing()
+        loss = model[8:](x).sum()
+        gpu.simgpu_fail(b"cuMemcpyAsync", 0, ctypes.c_size_t(-1), 999)
+        with raises(RuntimeError, match="cuMemcpyAsync"):
+            gradients(loss)
+        gpu.simgpu_stop_failing()
+        assert gradients(loss) == expected
+        del x, loss
 
 
 def check_spill_comes_last_and_then_an_error_that_says_what_moved():

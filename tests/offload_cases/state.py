@@ -1,15 +1,27 @@
 """The optimizer's state goes when nothing else is cold, and works wherever it is."""
 
+import dataclasses
 import io
+from concurrent.futures import ThreadPoolExecutor
 
 import torch
 from torch import nn
 
 import tessalloc
-from offload_cases.harness import MIB, assert_same_when_tight, away, bits, card, raises, with_room
+from offload_cases.harness import (
+    MIB,
+    assert_same_when_tight,
+    away,
+    bits,
+    card,
+    raises,
+    settle,
+    with_room,
+)
 
 SIZE = 4 * MIB  # of each parameter
 ROOM = 32 * SIZE
+MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def weights():
@@ -125,4 +137,98 @@ def check_state_that_the_program_holds_stays():
         held.clear()
         evaluation(25)
         assert away() >= SIZE
+        del model, optimizer
+
+
+def parked(kind=torch.optim.Adam):
+    model = weights()
+    optimizer = kind(model.parameters(), 0.01)
+    step(model, optimizer)
+    evaluation()
+    assert away() > 0
+    return model, optimizer
+
+
+def check_state_that_is_away_can_be_swapped():
+    with card(ROOM):
+        model, optimizer = parked()
+        for state in optimizer.state.values():
+            expected = bits([state["exp_avg_sq"], state["exp_avg"]])
+            torch.utils.swap_tensors(state["exp_avg"], state["exp_avg_sq"])
+            assert bits([state["exp_avg"], state["exp_avg_sq"]]) == expected
+        step(model, optimizer)
+        assert away() == 0
+        del model, optimizer, state
+
+
+def check_state_that_is_away_comes_back_to_be_shared_from_any_thread():
+    def share(tensors):
+        for tensor in tensors:
+            storage = tensor.untyped_storage()
+            storage._release_ipc_counter_cuda(*storage._share_cuda_()[4:6])
+
+    with card(ROOM):
+        model, optimizer = parked()
+        tensors = [each[name] for each in optimizer.state.values() for name in MOMENTS]
+        expected = bits(tensors)
+        with ThreadPoolExecutor(1) as feeder:
+            feeder.submit(share, tensors).result()
+        assert away() == 0 and bits(tensors) == expected
+        del model, optimizer, tensors
+        settle()
+        torch.cuda.ipc_collect()
+
+
+def check_state_comes_back_under_a_compiled_step_and_stays():
+    with card(ROOM):
+        model, optimizer = parked()
+        sum(each.sum() for each in model).backward()
+        torch.compile(optimizer.step, backend="eager")()
+        optimizer.zero_grad()
+        assert away() == 0
+        with raises(torch.cuda.OutOfMemoryError):
+            evaluation()
+        del model, optimizer
+        torch._dynamo.reset()
+
+
+def check_state_that_another_librarys_optimizer_takes_over_comes_back_and_stays():
+    @dataclasses.dataclass  # which also makes it unhashable
+    class Foreign(torch.optim.Optimizer):
+        def __init__(self, other):
+            super().__init__(other.param_groups, {})
+            self.state = other.state
+
+        def step(self):
+            assert away() == 0
+
+    with card(ROOM):
+        model, optimizer = parked()
+        Foreign(optimizer).step()
+        with raises(torch.cuda.OutOfMemoryError):
+            evaluation()
+        del model, optimizer
+
+
+def check_state_is_parked_only_for_the_thread_that_steps_it():
+    class NeedsRoom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x + 1)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            evaluation()
+            return gradient
+
+    def backward():
+        NeedsRoom.apply(torch.zeros((), device="cuda", requires_grad=True)).backward()
+
+    with card(ROOM):
+        model = weights()
+        optimizer = torch.optim.Adam(model.parameters())
+        step(model, optimizer)
+        with ThreadPoolExecutor(1) as other, raises(torch.cuda.OutOfMemoryError):
+            other.submit(backward).result()
+        assert away() == 0
+        backward()
+        assert away() > 0
         del model, optimizer

@@ -22,8 +22,9 @@ JOB = """
             model(torch.empty(len(batch), 256, 1024, device="cuda")).sum().backward()
             optimizer.step()
             optimizer.zero_grad()
-    finally:
-        open("checkpoint", "w").close()
+    except KeyboardInterrupt:
+        pass
+    open("checkpoint", "w").close()
 """
 
 

@@ -15,7 +15,7 @@ from tessalloc._diagnosis import interpreter
 SOURCE = """
     import ctypes, sys, threading
     sys.path.append(sys.argv[1])
-    from tessalloc._diagnosis import interpreter, references, scene
+    from tessalloc._diagnosis import interpreter, scene
     from tessalloc._native import core
 
     class Stream(ctypes.Structure):
@@ -43,13 +43,20 @@ SOURCE = """
     assert stack.module == id(module)
     print(*(f"{frame.function}:{frame.line}" for frame in stack.frames if frame.file == __file__))
 
-    def let_go():
-        value = Module()
-        before = sys.getrefcount(value)
-        assert references.variables(sys._getframe())["value"] is value
-        assert sys.getrefcount(value) == before
+    def let_go(cell):
+        value, unbound = Module(), None
+        del unbound
+        before, own = sys.getrefcount(value), locals()
+        added = lambda: interpreter.variables(sys._getframe()) if cell else None
+        assert added() == {"cell": cell}
+        found = interpreter.variables(sys._getframe())
+        assert (found["value"], found["cell"], "unbound" in found) == (value, cell, False)
+        del found
+        assert sys.getrefcount(value) == before + 1  # which is in `own`
+        assert sorted(own) == ["before", "cell", "value"][1 - ("before" in own) :]
+        return sys._getframe()
 
-    let_go()
+    assert interpreter.variables(let_go("text"))["cell"] == "text"  # after its call has ended
 """
 
 

@@ -20,6 +20,7 @@ def test_an_idle_process_gives_its_peak_back_and_then_forks_and_exits(python_on_
         torch.ones(4).sum()
         assert not has_clock()
         weights = torch.empty(100 << 20, dtype=torch.uint8, device="cuda")
+        tessalloc.step_end()  # what the job has until then is its claim
         torch.empty(64 << 20, dtype=torch.uint8, pin_memory=True)
         torch.empty(800 << 20, dtype=torch.uint8, device="cuda")
         assert has_clock()

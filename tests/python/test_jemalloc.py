@@ -31,28 +31,32 @@ HELPERS = """
         return value.value
 """
 NO_DECAY = {"MALLOC_CONF": "dirty_decay_ms:-1"}
+ALL = {"TESSALLOC_CONF": "jemalloc:all"}
 
 
-def test_run_and_env_preload_it_unless_told_not_to(script):
+def test_run_and_env_preload_it_only_when_told_to(script):
     job = script(PROVIDER)
     python = shlex.quote(sys.executable)
     by_env = f'eval "$({python} -m tessalloc env)"; {python} {job}; printf %s "$PYTHONPATH"'
     awkward = "/a b/$(exit 1)/it's"
-    provider, path = succeeded(run("sh", "-c", by_env, env={"PYTHONPATH": awkward})).splitlines()
+    variables = ALL | {"PYTHONPATH": awkward}
+    provider, path = succeeded(run("sh", "-c", by_env, env=variables)).splitlines()
     assert provider == OURS and path.endswith(f"_startup:{awkward}")
-    assert succeeded(cli("run", job)).strip() == OURS
+    assert succeeded(cli("run", job, env=ALL)).strip() == OURS
+    assert succeeded(cli("run", job)).strip() == "libc.so.6"
     off = ("env", "TESSALLOC_CONF=jemalloc:off", sys.executable, "-m", "tessalloc", "run", job)
-    assert succeeded(cli("run", *off)).strip() == "libc.so.6"
+    assert succeeded(cli("run", *off, env=ALL)).strip() == "libc.so.6"
 
 
 def test_the_users_preload_and_tuning_win(script):
     theirs = ctypes.util.find_library("jemalloc")
-    assert succeeded(cli("run", script(PROVIDER), env={"LD_PRELOAD": theirs})).strip() == theirs
+    variables = ALL | {"LD_PRELOAD": theirs}
+    assert succeeded(cli("run", script(PROVIDER), env=variables)).strip() == theirs
     job = script(f"""{HELPERS}
     print(os.environ["LD_PRELOAD"].split(":")[-2:], option(b"background_thread", ctypes.c_bool))
     print(option(b"opt.narenas", ctypes.c_uint), option(b"opt.dirty_decay_ms", ctypes.c_ssize_t))
     """)
-    variables = {
+    variables = ALL | {
         "LD_PRELOAD": "libm.so.6 libz.so.1",
         "MALLOC_CONF": "narenas:3,background_thread:false",
     }
@@ -63,7 +67,7 @@ def test_the_first_arena_keeps_an_images_buffers(script):
     job = script(
         f"{HELPERS}\n    print(option(b'arena.0.oversize_threshold', ctypes.c_size_t) >> 20)"
     )
-    assert succeeded(cli("run", job)) == "64\n"
+    assert succeeded(cli("run", job, env=ALL)) == "64\n"
 
 
 def compiled(script, name, source, *options):
@@ -72,30 +76,49 @@ def compiled(script, name, source, *options):
     return path.with_suffix("")
 
 
-def test_a_deeply_bound_library_runs_with_jemalloc_off(script):
+def test_libraries_that_free_through_the_c_library_work(script):
     source = '#include <stdlib.h>\n#include <string.h>\nvoid use(void) { free(strdup("x")); }'
     library = compiled(script, "deep", source, "-shared", "-fPIC")
-    job = script(f"import ctypes, os; ctypes.CDLL({str(library)!r}, os.RTLD_DEEPBIND).use()")
-    succeeded(cli("run", job, env={"TESSALLOC_CONF": "jemalloc:off"}))
+    job = script(f"""
+        import ctypes, os, torch, tessalloc
+        ctypes.CDLL({str(library)!r}, os.RTLD_DEEPBIND).use()
+        libc = ctypes.CDLL("libc.so.6")
+        libc.strdup.restype = ctypes.c_void_p
+        libc.free(ctypes.c_void_p(libc.strdup(b"x")))
+        kept = torch.empty(1 << 20)
+        assert tessalloc.host_stats()["jemalloc_bytes"] >= kept.nbytes
+    """)
+    succeeded(cli("run", job))
 
 
-def test_address_sanitizer_still_finds_faults_when_started_as_the_manual_says(script):
-    source = "#include <stdlib.h>\nint main(void) { return ((char*)malloc(1))[1]; }"
-    faulty = compiled(script, "faulty", source, "-fsanitize=address")
-    runtime = succeeded(run("gcc", "-print-file-name=libasan.so")).strip()
-    preloaded = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}
-    assert "heap-buffer-overflow" in cli("run", faulty, env=preloaded).stderr
-    assert "heap-buffer-overflow" in cli("run", "env", "-u", "LD_PRELOAD", faulty).stderr
+@pytest.mark.parametrize(
+    ("sanitizer", "fault", "report"),
+    [
+        ("address", "return ((char*)malloc(1))[1];", "heap-buffer-overflow"),
+        ("leak", "for (int i = 0; i < 9; ++i) malloc(9); return 0;", "detected memory leaks"),
+        ("undefined", "return count << 40;", "shift exponent"),
+    ],
+)
+def test_a_child_that_is_built_with_a_sanitizer_runs_and_finds_its_fault(
+    script, sanitizer, fault, report
+):
+    body = f'if (count > 1) {{ {fault} }} free(strdup("x")); return 0;'
+    source = f"#include <stdlib.h>\n#include <string.h>\nint main(int count) {{ {body} }}"
+    program = compiled(script, "faulty", source, "-w", f"-fsanitize={sanitizer}")
+    assert cli("run", program).stderr == "" and cli("run", program).returncode == 0
+    assert report in cli("run", program, "fail").stderr
 
 
 def test_other_programs_get_no_thread():
     assert "Threads:\t1\n" in succeeded(cli("run", "cat", "/proc/self/status"))
 
 
-def test_an_idle_fork_gives_its_pages_back(script):
+@pytest.mark.parametrize("variables", [{}, ALL])
+def test_an_idle_fork_gives_its_pages_back(script, variables):
     job = script(f"""{HELPERS}
-    import signal
+    import signal, torch
 
+    before = resident_mib()
     ready, done = os.pipe()
     if not (child := os.fork()):
         kept = litter()
@@ -103,12 +126,12 @@ def test_an_idle_fork_gives_its_pages_back(script):
         signal.pause()
     os.read(ready, 1)
     deadline = time.monotonic() + 30
-    while resident_mib(child) > 100 and time.monotonic() < deadline:
+    while resident_mib(child) > before + 100 and time.monotonic() < deadline:
         time.sleep(0.1)
-    print(resident_mib(child))
+    print(resident_mib(child) - before)
     os.kill(child, 9)
     """)
-    assert int(succeeded(cli("run", job))) <= 100
+    assert int(succeeded(cli("run", job, env=variables))) <= 100
 
 
 def test_the_end_of_an_epoch_purges_the_process_and_its_workers(script):
@@ -131,7 +154,7 @@ def test_the_end_of_an_epoch_purges_the_process_and_its_workers(script):
     by_worker, before = int(in_worker) - resident_mib(worker), resident_mib()
     print(len(list(loader)), by_worker, before - resident_mib())
     """)
-    batches, by_worker, by_main = map(int, succeeded(cli("run", job, env=NO_DECAY)).split())
+    batches, by_worker, by_main = map(int, succeeded(cli("run", job, env=NO_DECAY | ALL)).split())
     assert batches == 2 and by_worker >= 150 and by_main >= 150
 
 

@@ -88,10 +88,12 @@ def test_no_part_of_a_device_knows_the_whole():
 def test_one_engine_maps_and_one_file_loads_the_driver():
     mapping = r"driver_?\.(map|unmap|grant_access|reserve_addresses|create_page)\("
     assert files_that_hold(mapping, CORE) == ["mapping/mapper.cpp"]
-    # The preloaded library only looks whether the driver is loaded already.
+    # The watch of captures only looks whether the driver is loaded already.
     loaders = files_that_hold(r'\("libcuda\.so\.1"', CORE, *ADAPTERS)
-    assert loaders == ["driver/cuda_library.cpp"]
-    assert [path for path in PACKAGE.rglob("*.py") if "libcuda" in path.read_text()] == []
+    assert loaders == ["driver/cuda_library.cpp", "os/linux/capture_watch.cpp"]
+    # This one runs in processes that have no Tessalloc.
+    in_python = [path.name for path in PACKAGE.rglob("*.py") if "libcuda" in path.read_text()]
+    assert in_python == ["ticket_receiver.py"]
 
 
 def test_locks_are_held_by_scope():
@@ -183,5 +185,5 @@ def test_importing_the_package_loads_little_of_it(first):
     source = f"{first}\nimport sys, tessalloc\nprint(*sys.modules)"
     loaded = succeeded(run(sys.executable, "-c", source)).split()
     ours = [name for name in loaded if name.partition(".")[0] == "tessalloc"]
-    assert 0 < len(ours) <= 8
+    assert 0 < len(ours) <= 10
     assert [name for name in ours if re.search("torch|paddle|adapters", name)] == []

@@ -48,7 +48,7 @@ def test_the_preloaded_library_changes_no_other_lookup(script):
     """)
     nested = ("run", "-m", "tessalloc", "run", path)
     preloaded = succeeded(cli(*nested, env=simgpu.environment())).split()
-    assert preloaded == ["libtessalloc_retry.so", "libtessalloc_jemalloc.so", "libcuda.so.1"]
+    assert preloaded == ["libtessalloc_retry.so", "libcuda.so.1"]
 
 
 def test_a_quota_that_is_preloaded_too_still_holds(script):

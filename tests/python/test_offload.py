@@ -20,7 +20,7 @@ MODULES = {"ranks": ranks, "switches": switches, "activations": activations, "st
 ON_EACH_TORCH = {
     "switches": ("check",),
     "activations": ("views", "custom", "change_in_place", "can_reach", "its_node", "way_around"),
-    "state": ("checkpoint", "program_holds"),
+    "state": ("checkpoint", "program_holds", "compiled", "thread"),
 }
 
 

@@ -114,14 +114,14 @@ def test_run_leaves_the_gpus_to_another_backend_and_install_says_that_it_does_no
 def test_steps_are_seen_in_a_torch_that_has_no_compiler_is_compiling(script):
     job = script("""
         import torch
-        from tessalloc import progress
+        from tessalloc.host import bulletin
         del torch.compiler.is_compiling
         torch._utils.is_compiling = lambda: False
         from tessalloc._adapters.torch import hooks
         steps, optimizer = hooks._Steps(), object()
         steps.before(optimizer)
         steps.after(optimizer)
-        print(progress.pulse()["last_progress"] > 0)
+        print(bulletin.board.last_progress > 0)
     """)
     assert succeeded(run(sys.executable, job)) == "True\n"
 

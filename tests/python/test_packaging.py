@@ -61,11 +61,13 @@ def test_the_wheel_trains(wheel, script, tmp_path):
         # Stock PyTorch too can abort if it exits while an autograd thread wants the GIL.
         torch.autograd.set_multithreading_enabled(False)
         torch.nn.Linear(8, 8).cuda()(torch.empty(8, device="cuda")).sum().backward()
-        on_jemalloc = tessalloc.host_stats()["jemalloc_bytes"] > 0
+        kept = torch.empty(1 << 20)
+        on_jemalloc = tessalloc.host_stats()["jemalloc_bytes"] >= kept.nbytes
         print(tessalloc.__file__, torch.cuda.get_allocator_backend(), on_jemalloc)
     """)
     variables = simgpu.environment() | {
         "PYTHONPATH": str(site),
+        "TESSALLOC_CONF": "jemalloc:all",  # which is all that the system's jemalloc can do
         "TESSALLOC_CACHE_DIR": str(tmp_path),
     }
     result = run(sys.executable, "-m", "tessalloc", "run", job, env=variables, cwd=tmp_path)

@@ -154,11 +154,11 @@ def test_a_server_survives_a_request_that_is_too_large_and_gives_a_peak_back(scr
         def model(mib):
             return torch.empty(mib << 20, dtype=torch.uint8, device="cuda")[:1]
 
-        print(*(answer(mib)[0] for mib in (900, 2000, 8)))
+        print(*(answer(mib)[0] for mib in (8, 900, 2000, 8)))
         for _ in range(300):
             answer(8)
         print(torch.cuda.memory_reserved() < 20 << 20)
     """,
     )
     output = succeeded(cli("run", script(source), env=simgpu.environment(mib=1024)))
-    assert output.split() == ["200", "413", "200", "True"]
+    assert output.split() == ["200", "200", "413", "200", "True"]

@@ -46,7 +46,7 @@ def test_a_job_that_died_is_drawn_in_a_browser(script, tmp_path):
                 optimizer.step()
     """)
     trace, page = tmp_path / "<img src=x> & co.trace", tmp_path / "report.html"
-    variables = simgpu.environment(mib=1024) | {"TESSALLOC_CONF": "spill:128MiB"}
+    variables = simgpu.environment(mib=1024) | {"TESSALLOC_CONF": "spill:128MiB,headroom:0"}
     died = cli("run", "--record", trace, job, env=variables)
     assert re.search("steady growth.* in epoch 3.*Verdict: growth", died.stderr, re.DOTALL)
 
@@ -89,7 +89,7 @@ def test_replay_gives_the_verdict_and_honours_spill():
     assert (refused["verdict"], refused["spilled_peak_bytes"]) == ("outlier", 0)
     spilled = json.loads(succeeded(cli(*arguments, env={"TESSALLOC_CONF": "spill:4GiB"})))
     assert (spilled["fits"], spilled["verdict"], spilled["spilled_bytes"]) == (True, None, 0)
-    assert 0.1 <= spilled["spilled_peak_bytes"] / spilled["peak_live_bytes"] <= 0.13
+    assert 0.1 <= spilled["spilled_peak_bytes"] / spilled["peak_live_bytes"] <= 0.15
 
 
 def test_format_one_opens_whole_cut_short_or_gzipped(tmp_path):

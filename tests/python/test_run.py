@@ -1,3 +1,4 @@
+import ast
 import os
 import re
 import select
@@ -10,8 +11,9 @@ import zipfile
 import pytest
 
 import simgpu
-from conftest import cli
+from conftest import cli, run
 from programs import succeeded
+from tessalloc._support.package import startup_folder
 
 
 def test_arguments_input_and_status_pass_through(script):
@@ -152,7 +154,7 @@ def test_the_users_path_and_sitecustomize_still_work(script, tmp_path):
 @pytest.mark.parametrize(
     ("cuda", "has_gpu", "status", "message"),
     [
-        ("'13.0'", True, 1, "device:off"),
+        ("'13.0'", True, 0, "only the host tools are on, since this Tessalloc needs torch 2.0"),
         ("'13.0'", False, 0, "not 1.13.1"),
         ("None", True, 0, "no CUDA"),
     ],
@@ -163,6 +165,24 @@ def test_a_torch_that_cannot_be_served_is_never_silent(script, cuda, has_gpu, st
     result = cli("run", script("try: import torch\nexcept Exception: pass"), env=machine)
     assert result.returncode == status
     assert message in result.stderr
+
+
+def test_a_python_that_is_too_old_runs_its_job_with_one_notice(script):
+    hook = startup_folder() / "sitecustomize.py"
+    ast.parse(hook.read_text(), feature_version=(3, 5))
+    script("print('imported')", "torch.py")
+    job = script(f"""
+        import subprocess, sys
+        sys.hexversion = 0x030900F0
+        exec(open("{hook}").read(), {{"__file__": "{hook}"}})
+        import torch
+        assert "tessalloc" not in sys.modules
+        if len(sys.argv) == 1:
+            subprocess.run([sys.executable, __file__, "child"], check=True)
+    """)
+    result = run(sys.executable, job)
+    assert succeeded(result).split() == ["imported"] * 2
+    assert result.stderr.count("needs Python 3.10 or later") == 1
 
 
 def test_a_child_in_another_environment_is_covered(script):
@@ -182,7 +202,7 @@ def test_a_child_in_another_environment_is_covered(script):
         (["A=1", "echo"], "", "set variables before"),
         (["echo"], "headroom:512", "needs a unit"),
         (["echo"], "colour:red", "colour"),
-        (["echo"], "jemalloc:maybe", "neither on nor off"),
+        (["echo"], "jemalloc:maybe", "none of on, off and all"),
         (["echo"], "stall:soon", "soon"),
         (["echo"], "page_size:12 gigs", "12 gigs"),
     ],

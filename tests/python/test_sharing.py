@@ -50,12 +50,12 @@ def test_a_child_that_did_not_install_and_a_producer_that_has_gone(python_on_gpu
         def on_stock(pipe):
             plain = pipe.recv()
             assert (plain.tolist(), torch.cuda.get_allocator_backend()) == ([1, 2], "native")
-            with pytest.raises(tessalloc.TessallocError, match="needs it here too.*too late"):
-                pipe.recv()
+            assert (pipe.recv().tolist(), torch.cuda.get_allocator_backend()) == ([3, 4], "native")
             pipe.send(torch.tensor([5, 6]).cuda())
             pipe.recv()
 
         def fresh(pipe):
+            tessalloc.install()
             assert pipe.recv().tolist() == [3, 4]
             assert torch.cuda.get_allocator_backend() == "tessalloc"
             pipe.send(torch.tensor([7, 8]).cuda())
@@ -89,21 +89,24 @@ def test_a_child_that_did_not_install_and_a_producer_that_has_gone(python_on_gpu
     succeeded(python_on_gpu(source))
 
 
-def test_a_receiver_without_tessalloc_is_told_the_cause_and_the_cure(script):
+def test_a_receiver_without_tessalloc_shares_the_memory_and_lets_go_of_it(script):
     receiver = script(
         """
         import pickle, sys, torch
         sys.modules["tessalloc"] = None  # as if it were not installed
-        for sent in pickle.load(sys.stdin.buffer):
-            try:
-                pickle.loads(sent)
-            except Exception as error:
-                print(error)
+        *sent, for_sglang = pickle.load(sys.stdin.buffer)
+        for tensor in map(pickle.loads, sent):
+            tensor[-2:].copy_(tensor[-2:].cpu() + 1)
+        del tensor
+        try:
+            pickle.loads(for_sglang)
+        except AttributeError as error:
+            print(error)
         """,
         "receiver.py",
     )
     sender = script(f"""
-        import io, os, pickle, subprocess, sys, torch, tessalloc
+        import io, os, pickle, subprocess, sys, torch
         from multiprocessing.reduction import ForkingPickler
 
         class OnlyTorch(pickle.Unpickler):
@@ -111,18 +114,23 @@ def test_a_receiver_without_tessalloc_is_told_the_cause_and_the_cure(script):
                 assert module.startswith("torch.") or name in ("bytes", "encode"), (module, name)
                 return super().find_class(module, name)
 
-        tensor = torch.tensor([1, 2]).cuda()
-        handle = tensor.untyped_storage()._share_cuda_()[1]
+        small, large = torch.tensor([1, 2]).cuda(), torch.empty(100 << 20, device="cuda")
+        large[-2:].copy_(torch.tensor([7.0, 8.0]))
+        sent = [ForkingPickler.dumps(*each) for each in ((small, 2), (small, 5), (large,))]
+        sys.modules["sglang"] = sys
+        handle = small.untyped_storage()._share_cuda_()[1]
         assert OnlyTorch(io.BytesIO(pickle.dumps(handle))).load() == handle
-        sent = [bytes(ForkingPickler.dumps(tensor, protocol)) for protocol in (2, 5)]
-        tessalloc._adapters.torch.tickets.send(receivers_are_covered=False)  # as install() does
-        sent.append(bytes(ForkingPickler.dumps(tensor)))
+        sent.append(ForkingPickler.dumps(small))
         del os.environ["PYTHONPATH"]
-        subprocess.run([sys.executable, "{receiver}"], input=pickle.dumps(sent), check=True)
+        message = pickle.dumps(list(map(bytes, sent)))
+        subprocess.run([sys.executable, "{receiver}"], input=message, check=True)
+        assert (small.tolist(), large[-2:].tolist()) == ([3, 4], [8, 9])
+        del large
+        torch.cuda.ipc_collect()
+        assert torch.cuda.memory_allocated() < 1 << 20
     """)
-    lines = succeeded(cli("run", sender, env=simgpu.environment())).splitlines()
-    told = "comes from a process on Tessalloc.*install the tessalloc package.*segments:plain"
-    assert [bool(re.search(told, line)) for line in lines] == [True] * 3, lines
+    said = succeeded(cli("run", sender, env=simgpu.environment(copy_mib=64)))
+    assert re.search("needs Tessalloc here too.*tessalloc run.*segments:plain", said)
 
 
 def test_a_device_that_cannot_export_names_the_cure(python_on_gpu):

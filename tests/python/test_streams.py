@@ -38,7 +38,7 @@ def test_epochs_end_and_batches_are_pinned_beside_a_posted_receive(python_on_gpu
         with torch.cuda.stream(side):
             inbox.zero_()
         signal.alarm(60)
-        epoch(500, 1000, 2000)
+        epoch(8, 500, 1000, 2000)
         gpu.simgpu_block_mappings(1)
         for _ in range(5):
             epoch(8, 8)

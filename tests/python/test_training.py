@@ -97,7 +97,7 @@ def test_a_real_trainer_needs_no_edit(script, trainer):
 def test_spill_beside_a_writer_a_sleeper_and_a_convolution(python_on_gpu):
     source = f"""
         import ctypes, threading, pytest, simgpu, tessalloc, torch
-        tessalloc.install(spill="1 GiB", page_size="2MiB")
+        tessalloc.install(spill="1 GiB", page_size="2MiB", headroom=0)
         MIB, gpu = 1 << 20, simgpu.controls()
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.empty(1))], 0.1)
 
@@ -136,7 +136,7 @@ def test_spill_beside_a_writer_a_sleeper_and_a_convolution(python_on_gpu):
 NO_WORKER_THREADS = {"OMP_NUM_THREADS": "1"}  # which spin for a while after each use
 SURVIVOR = """
         import ctypes, simgpu, tessalloc, torch
-        tessalloc.install(spill="1 GiB", page_size="2MiB")
+        tessalloc.install(spill="1 GiB", page_size="2MiB", headroom=0)
         filler = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
         words = torch.zeros(1 << 20, dtype=torch.int32).cuda()
         del filler

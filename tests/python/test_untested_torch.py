@@ -19,10 +19,10 @@ from tessalloc._adapters.torch import shim, trial
 NIGHTLY = "3.0.0.dev20280101+cu140"
 JOB = """
     import subprocess, sys, torch, tessalloc
-    from tessalloc import progress
+    from tessalloc.host import bulletin
 
     torch.optim.SGD([torch.empty(1, device="cuda")]).step()
-    print(torch.cuda.get_allocator_backend(), progress.pulse()["last_progress"] > 0, flush=True)
+    print(torch.cuda.get_allocator_backend(), bulletin.board.last_progress > 0, flush=True)
     if sys.argv[1:]:
         try:
             tessalloc.install()
@@ -131,7 +131,9 @@ def test_which_versions_are_tried(monkeypatch, version, untested):
 def test_a_job_goes_on_with_one_notice_after_one_check(
     script, tmp_path, nightly_on_gpu, compiler, real_shim
 ):
-    result = cli("run", script(JOB), "parent", env=nightly_on_gpu | compiler(real_shim))
+    no_second_shim = {"TESSALLOC_CONF": "jemalloc:off"}
+    variables = nightly_on_gpu | compiler(real_shim) | no_second_shim
+    result = cli("run", script(JOB), "parent", env=variables)
     assert succeeded(result).split() == ["tessalloc", "True"] * 2
     assert result.stderr.count(f"torch {NIGHTLY} is untested, but passed") == 1
     assert "warning" not in result.stderr

@@ -145,7 +145,7 @@ def test_garbage_in_workers_is_traced_to_gc_disable(watched):
     assert causes_in(said) == ["uncollected garbage"] and "gc.enable()" in said
 
 
-@pytest.mark.parametrize("settings", ["jemalloc:off", ""])
+@pytest.mark.parametrize("settings", ["jemalloc:off", "jemalloc:all"])
 def test_what_malloc_keeps_is_called_slack(watched, settings):
     source = """
     import tessalloc
@@ -155,6 +155,14 @@ def test_what_malloc_keeps_is_called_slack(watched, settings):
     """
     said = watched(source, f"host_limit:200MiB,{settings}", MALLOC_CONF="dirty_decay_ms:-1")
     assert causes_in(said) == ["allocator slack"]
+
+
+def test_what_a_worker_adds_within_one_task_is_not_called_a_copy(watched):
+    source = f"""{WORKERS}
+    in_workers(lambda: [b"x" * 100_000 for _ in range(600)])
+    """
+    said = watched(source, "host_limit:210MiB")
+    assert causes_in(said) == [] and "their own data, or memory that malloc keeps" in said
 
 
 def test_page_cache_is_called_harmless(watched):
@@ -173,6 +181,7 @@ def test_page_cache_is_called_harmless(watched):
 def test_a_hang_for_want_of_descriptors_is_named(watched):
     source = """
     import contextlib, os, resource, tessalloc
+    tessalloc.step_end()
     resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
     with contextlib.suppress(OSError):
         while True:
@@ -273,7 +282,7 @@ def test_the_doctor_finds_a_sound_machine_sound():
 
 def test_the_doctor_names_each_cure(tmp_path):
     faults = {"CXX": "no-such-compiler", "TESSALLOC_CACHE_DIR": str(tmp_path), "MALLOC_CONF": "x:1"}
-    faults["TESSALLOC_COMPILE_SHIMS"] = "1"
+    faults |= {"TESSALLOC_COMPILE_SHIMS": "1", "TESSALLOC_CONF": "jemalloc:all"}
     machine = simgpu.environment(virtual_memory=0)
     few_files = ("sh", "-c", 'ulimit -n 256; exec "$@"', "sh", sys.executable, "-m", "tessalloc")
     result = run(*few_files, "doctor", env=machine | faults)

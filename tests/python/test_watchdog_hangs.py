@@ -254,14 +254,15 @@ def test_memory_that_is_no_python_gives_no_stack():
 
 def test_a_breakpoint_in_a_dataset_is_no_hang():
     source = """if True:
-        import os, pdb, threading
-        from tessalloc.host import stacks
+        import os, pdb
+        from tessalloc._os import other_processes, own_memory
+        from tessalloc.host import frozen_stacks, stacks
 
         def look(*_):
-            other = threading.Thread(
-                target=lambda: print(stacks.is_in_a_debugger(stacks.of_this_process()))
-            )
-            other.start(), other.join()
+            with own_memory.lent() as descriptors:
+                window = other_processes.Window(0, descriptors)
+                found = frozen_stacks.read(window.read, frozen_stacks.landmarks())
+            print(stacks.is_in_a_debugger(found))
 
         look()
         pdb.Pdb.interaction = lambda *_: (look(), os._exit(0))

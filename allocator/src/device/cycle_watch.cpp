@@ -44,10 +44,11 @@ size_t CycleWatch::collect() {
   const size_t after = live();
   const size_t freed = saturating_sub(before, after);
   if (freed > notable && !has_said_.exchange(true)) {
-    warnings_.say("dead reference cycles held " + format_size(freed) +
-                  ", so Tessalloc ran gc.collect(), and will again when memory is short. An object "
-                  "that refers to itself, as through its own bound method, keeps its tensors until "
-                  "then.");
+    warnings_.mention(
+        "dead reference cycles held " + format_size(freed) +
+        ", so Tessalloc ran gc.collect(), and will again when memory is short. An object "
+        "that refers to itself, as through its own bound method, keeps its tensors until "
+        "then.");
   }
   const BlockGuard guard(lock_);
   previous_ = after;

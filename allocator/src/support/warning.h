@@ -18,6 +18,10 @@ class DeviceWarnings {
   explicit DeviceWarnings(int device) : device_(device) {}
 
   void set_sink(Sink sink) { sink_ = std::move(sink); }
+  // For what needs no action. A replay has nothing of the kind.
+  void mention(const std::string& text) const {
+    std::cerr << "tessalloc: GPU " + std::to_string(device_) + ": " + text + '\n';
+  }
   void say(const std::string& text) const { sink_("GPU " + std::to_string(device_) + ": " + text); }
 
  private:

@@ -17,6 +17,8 @@ from tessalloc._diagnosis.references import Walk, attributes
 from tessalloc._diagnosis.scene import Block, Scene, total
 from tessalloc._native import structs
 
+_HAVE_A_ROLE = structs.EXPORTED | structs.IN_POOL  # even without a keeper
+
 
 class Census(ABC):
     """It holds the job's tensors, so it must be in no reference cycle."""
@@ -30,7 +32,7 @@ class Census(ABC):
     def __init__(
         self, scene: Scene, effort: Effort, is_followed: Callable[[object], bool] = gc.is_tracked
     ) -> None:
-        self._scene, self._live = scene, scene.still_live()
+        self._scene, self._live, self._effort = scene, scene.still_live(), effort
         self._deadline, kinds = Deadline(effort.seconds), self.KINDS
         self._walk = Walk(
             lambda kind: issubclass(kind, kinds), self._deadline, effort.objects, is_followed
@@ -67,8 +69,9 @@ class Census(ABC):
                 tensors.append(each)
         self._take_tensors(tensors)
 
-    def _share_left(self) -> float:
-        left = total(block for block in self._live.values() if not block.keeper)
+    def _share_left(self, but_flags: int = 0) -> float:
+        blocks = (block for block in self._live.values() if not block.flags & but_flags)
+        left = total(block for block in blocks if not block.keeper)
         return left / max(int(self._scene.figures.live_bytes), 1)
 
     def _is_much_left(self) -> bool:
@@ -92,7 +95,7 @@ class Census(ABC):
         self._take(walk.from_roots(in_forward))
         handler = [(Keeper("", "", keepers.HANDLER), handled)]
         for search in (
-            lambda: walk.resume("long"),
+            lambda: walk.resume("long", share=1 / 4),
             lambda: walk.from_roots(libraries),
             lambda: walk.from_roots(handler, "error"),
             lambda: walk.from_roots(roots.of_last_error(), "error"),
@@ -102,12 +105,13 @@ class Census(ABC):
         ):
             if self._is_much_left():
                 self._take(search())  # type: ignore[no-untyped-call]
-        has_time = unreached.seconds_needed(self.UNTRACKED_DEPTH) < self._deadline.seconds_left()
+        seconds = self._deadline.seconds_left()
+        has_time = unreached.is_within(seconds, self._effort.objects, self.UNTRACKED_DEPTH)
         is_whole = has_time and not walk.has_gaps
         if is_whole and (self._is_much_left() or (error and not error.__traceback__)):
             self._search_the_unreached()
         is_cut_short = not is_whole or self._deadline.is_late()
-        self._scene.is_unexplained = is_cut_short and self._share_left() > 1 / 5
+        self._scene.is_unexplained = is_cut_short and self._share_left(_HAVE_A_ROLE) > 1 / 5
 
     def _search_the_unreached(self) -> None:
         walk = self._walk

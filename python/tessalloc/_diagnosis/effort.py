@@ -10,10 +10,10 @@ from typing import NamedTuple
 
 class Effort(NamedTuple):
     seconds: float  # of this thread's CPU time
-    objects: int  # each takes about 100 bytes to remember
+    objects: int  # each takes about 70 bytes to remember
 
 
-BRIEF = Effort(0.7, 500_000)  # for a job that goes on
+BRIEF = Effort(0.7, 690_000)  # for a job that goes on
 THOROUGH = Effort(8, 5_000_000)
 
 

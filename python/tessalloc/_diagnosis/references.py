@@ -85,7 +85,7 @@ class Walk:
         self._is_wanted, self._deadline, self._is_followed = is_wanted, deadline, is_followed
         self._most_objects = most_objects
         self.has_gaps = False  # some objects were left out
-        self.has_run_out = False  # and not only within long containers
+        self.has_run_out = False  # and no effort is left
         self._treatments: dict[int, tuple[str, Any]] = {}  # by a type's id, with its container type
         self._owners: dict[int, object] = {}  # a Keeper for a root
         self._keepers: dict[int, Keeper] = {}
@@ -126,10 +126,11 @@ class Walk:
                 fresh.append(root)
         return self._search(fresh, into)
 
-    def resume(self, into: str) -> Iterator[Any]:
-        """Enters what was set aside, under the names by which it was reached."""
+    def resume(self, into: str, share: float = 1) -> Iterator[Any]:
+        """Enters what was set aside, under the names by which it was reached. It may use that
+        share of the effort that is left."""
         fresh, self.aside[into] = self.aside[into], []
-        return self._search(fresh, into)
+        return self._search(fresh, into, share)
 
     def _is_promising(self, container: object, base: Any) -> bool:
         items = _items(container, base, _WIDE)
@@ -144,17 +145,15 @@ class Walk:
                     near += filter(self._is_followed, members)
         return False
 
-    def _search(self, fresh: list[object], into: str) -> Iterator[Any]:
+    def _search(self, fresh: list[object], into: str, share: float = 1) -> Iterator[Any]:
         queue, owners, treatments = collections.deque(fresh), self._owners, self._treatments
-        deadline, most = self._deadline, self._most_objects
-        if into == "long":  # which leaves most of the effort to later searches
-            deadline = Deadline(deadline.seconds_left() / 4)
-            most = len(owners) + (most - len(owners)) // 4
+        deadline = Deadline(self._deadline.seconds_left() * share)
+        most = len(owners) + int((self._most_objects - len(owners)) * share)
         count = 0
         while queue:
             if len(owners) > most or (count % 256 == 0 and deadline.is_late()):
                 self.has_gaps = True
-                self.has_run_out |= into != "long"
+                self.has_run_out |= share == 1
                 return
             count += 1
             owner = queue.popleft()

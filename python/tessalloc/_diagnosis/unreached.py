@@ -7,14 +7,16 @@ such a tuple makes its thread fail. So the list is made, sifted and dropped with
 import gc
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain, compress, filterfalse, tee
+from itertools import chain, compress, filterfalse
 from typing import Any
 
 _SECONDS_PER_BLOCK = 6e-8  # of Python's allocator
 
 
-def seconds_needed(depth: int) -> float:
-    return sys.getallocatedblocks() * _SECONDS_PER_BLOCK * (1 + 3 * depth)
+def is_within(seconds: float, objects: int, depth: int) -> bool:
+    """An object takes an eighth as much memory here as in a walk."""
+    blocks = sys.getallocatedblocks()
+    return blocks * _SECONDS_PER_BLOCK * (1 + 3 * depth) < seconds and blocks < 8 * objects
 
 
 def _with_subclasses(kinds: Iterable[type]) -> set[int]:
@@ -28,11 +30,17 @@ def _with_subclasses(kinds: Iterable[type]) -> set[int]:
 
 
 def _sieve(kinds: set[int], depth: int) -> Iterator[Any]:
-    objects: Iterable[object] = chain.from_iterable(map(gc.get_objects, [None]))
+    """Nothing happens until it is read."""
+    lists: Iterable[list[Any]] = map(gc.get_objects, [None])
     for _ in range(depth):
-        objects = filterfalse(gc.is_tracked, chain.from_iterable(map(gc.get_referents, objects)))
-    objects, copy = tee(objects)
-    return compress(objects, map(kinds.__contains__, map(id, map(type, copy))))
+        members = chain.from_iterable(map(gc.get_referents, chain.from_iterable(lists)))
+        lists = map(list, [filterfalse(gc.is_tracked, members)])
+    held: list[list[Any]] = []
+    is_wanted = map(kinds.__contains__, map(id, map(type, chain.from_iterable(held))))
+    fill, drop = map(held.append, lists), map(list.clear, held)
+    return chain(
+        filter(None, fill), compress(chain.from_iterable(held), is_wanted), filter(None, drop)
+    )
 
 
 def instances(kinds: Iterable[type], depth: int) -> list[Any]:

@@ -43,6 +43,7 @@ class Causes:
     slack: int = 0
     garbage: int = 0
     imports: int = 0
+    unweighed: int = 0  # added since a worker last said how much of its heap is free
 
 
 def _import_under_way(member: Member) -> dict[str, int]:
@@ -77,9 +78,10 @@ def attribute(members: list[Member]) -> Causes:
             grown = max(0, min(own, member.anonymous - at_start) - slack)
             garbage = grown if uncollected >= _MANY_OBJECTS else 0
             causes.garbage += garbage
-            # Without a report of slack, what a worker has added may be that.
-            unknown = 0 if "slack_bytes" in report else grown - garbage
-            causes.copies += max(0, own - slack - garbage - unknown)
+            since = member.anonymous - int(report.get("anonymous_when_weighed", at_start))
+            unweighed = max(0, min(grown - garbage, since))
+            causes.unweighed += unweighed
+            causes.copies += max(0, own - slack - garbage - unweighed)
     return causes
 
 
@@ -147,6 +149,11 @@ def _where_memory_went(resource: Resource, members: list[Member]) -> list[str]:
             causes.copies,
             f"per-worker copies, in {workers} worker(s). Keep the dataset's records in a "
             "tessalloc.SharedList",
+        ),
+        (
+            causes.unweighed,
+            "what workers have added in their current task: their own data, or memory that malloc "
+            "keeps. If it is the latter, TESSALLOC_CONF=jemalloc:all returns it",
         ),
         (causes.imports, _about_imports(members, causes.imports)),
         (

@@ -11,6 +11,7 @@ from typing import Any
 
 from tessalloc._native.structs import SUMMARY_AUTO, Switches
 from tessalloc._os import IS_WINDOWS, own_memory, processes, sockets
+from tessalloc._support.interruptions import OwnFailures
 from tessalloc.host import bulletin, frozen_stacks, malloc, spawned
 
 VARIABLE = "TESSALLOC_WATCHDOG"
@@ -46,7 +47,8 @@ def weigh_heap() -> None:
     """As often as its cost allows: glibc walks its whole heap, with that locked."""
     global _next_weighing
     if _figures and (now := time.monotonic()) >= _next_weighing:
-        post(**malloc.host_stats())
+        with OwnFailures(OSError):  # out of descriptors
+            post(**malloc.host_stats(), anonymous_when_weighed=processes.anonymous_bytes())
         _next_weighing = now + max(
             _SECONDS_BETWEEN_WEIGHINGS, (time.monotonic() - now) / _CPU_SHARE
         )
@@ -85,9 +87,14 @@ def _greet() -> None:
         pass
 
 
+def _end_start() -> None:
+    weigh_heap()
+    _greet()
+
+
 def _begin_in_this_process(is_fork: bool = True) -> None:
     global _figures, _start, _next_weighing
-    _start = spawned.Start(post, _greet) if not is_fork and spawned.is_beginning() else None
+    _start = spawned.Start(post, _end_start) if not is_fork and spawned.is_beginning() else None
     _figures, _next_weighing, bulletin.board.waiting_since = {}, 0, 0
     with contextlib.suppress(OSError):  # out of descriptors
         _figures = {

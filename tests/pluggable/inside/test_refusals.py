@@ -19,7 +19,12 @@ MANUAL = (simgpu.ROOT / "docs/versions.md").read_text()
 def graph_trees():
     from torch._inductor import cudagraph_trees
 
-    cudagraph_trees.get_manager(0)
+    assert cudagraph_trees.cudagraphify_impl(len, [], [], device_index=0) is len
+
+
+def mem_pool():
+    with torch.cuda.use_mem_pool(torch.cuda.MemPool()):
+        empty(512)
 
 
 def sanitizer():
@@ -39,7 +44,7 @@ USES = {
     "offloading": ("2.0", offloading),
     "CUDA graphs": ("2.0", lambda: capture(lambda: empty(512).zero_())),
     "CUDA graph trees": ("2.1", graph_trees),
-    "torch.cuda.MemPool": ("2.5", lambda: torch.cuda.MemPool()),
+    "torch.cuda.MemPool": ("2.5", mem_pool),
     "memory snapshots and history": ("2.0", torch.cuda.memory_snapshot),
     "sharing CUDA tensors between processes": ("2.0", lambda: ForkingPickler.dumps(empty(512))),
     "the CUDA sanitizer": ("2.0", sanitizer),
@@ -66,22 +71,31 @@ def test_the_manual_lists_the_tested_versions():
 
 
 @pytest.mark.parametrize("name", USES)
-def test_each_feature_works_or_is_refused_as_the_manual_says(name):
+def test_each_feature_works_or_is_left_out_or_refused_as_the_manual_says(name, capfd):
     since, use = USES[name]
     if torch.__version__ < since:
         pytest.skip(f"new in torch {since}")
-    if manuals_column()[name.lower()].startswith("yes"):
+    cell = manuals_column()[name.lower()]
+    if cell.startswith(("yes", "left out")):
         use()
+        assert (f"cannot serve {name} " in capfd.readouterr().err) == cell.startswith("left out")
         return
     with pytest.raises(tessalloc.TessallocError, match=f"cannot serve {name} .*device:off"):
         use()
     assert torch.cuda.current_stream() == torch.cuda.default_stream()
 
 
-def test_history_can_be_switched_off_but_not_on():
+def test_a_job_that_records_its_history_goes_on():
+    torch.cuda.memory._record_memory_history(True)
+    empty(512)
+    assert torch.cuda.memory._snapshot()["segments"] == []
     torch.cuda.memory._record_memory_history(False)
-    with pytest.raises(tessalloc.TessallocError, match="--record"):
-        torch.cuda.memory._record_memory_history(True)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="new in torch 2.5")
+def test_a_pool_with_an_allocator_of_its_own_is_refused():
+    with pytest.raises(tessalloc.TessallocError, match="own allocator"):
+        torch.cuda.MemPool(object())
 
 
 def test_a_tensor_from_another_process_is_refused():

@@ -38,6 +38,7 @@ def _at_safe_point() -> None:
 def _after_step() -> None:
     if _current:
         _current.warn_of_growth()
+    _at_safe_point()  # however short the step: a backward pass that runs short cannot collect
 
 
 def _note_error(error: BaseException, *arguments: object) -> None:

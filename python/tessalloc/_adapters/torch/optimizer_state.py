@@ -28,7 +28,7 @@ from tessalloc._support.imports import after_import
 
 def _local(value: Any) -> Any:
     """A DTensor's shard, or else the value."""
-    return attributes(value).get("_local_tensor", value)
+    return getattr(value, "_local_tensor", value) if isinstance(value, torch.Tensor) else value
 
 
 def _state_of(optimizer: Optimizer) -> dict[Any, Any]:
