@@ -19,7 +19,20 @@ struct IpcHandle {
   std::array<char, 48> unused;
 };
 
+Status describe_plain(Machine& machine, uintptr_t address, IpcHandle* out) {
+  const auto position = machine.memory.position_of_plain(address);
+  if (!position) return kInvalidValue;
+  *out = {getpid(), machine.memory.file(), *position, {}};
+  return kOk;
+}
+
 }  // namespace
+
+CUresult cuIpcGetMemHandle(CUipcMemHandle* out, CUdeviceptr pointer) {
+  return driver::call_in_context("cuIpcGetMemHandle", [&](Machine& machine, int) {
+    return describe_plain(machine, pointer, reinterpret_cast<IpcHandle*>(out));
+  });
+}
 
 CUresult cuMemExportToShareableHandle(void* out, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type, unsigned long long flags) {
@@ -45,10 +58,7 @@ extern "C" {
 
 int cudaIpcGetMemHandle(IpcHandle* out, void* pointer) {
   return runtime::call("cudaIpcGetMemHandle", [&](Machine& machine, int) {
-    const auto position = machine.memory.position_of_plain(address_of(pointer));
-    if (!position) return kInvalidValue;
-    *out = {getpid(), machine.memory.file(), *position, {}};
-    return kOk;
+    return describe_plain(machine, address_of(pointer), out);
   });
 }
 

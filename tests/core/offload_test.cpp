@@ -416,7 +416,9 @@ TEST(HostBudgets, AutoIsSharedBetweenTheRanksAndBetweenOffloadingAndSpill) {
     set_variable(variable, nullptr);
     return share;
   };
-  EXPECT_EQ(share_with("LOCAL_WORLD_SIZE", "4"), whole / 4);
+  for (const char* variable : {"LOCAL_WORLD_SIZE", "PADDLE_LOCAL_SIZE", "LOCAL_SIZE"}) {
+    EXPECT_EQ(share_with(variable, "4"), whole / 4) << variable;
+  }
   EXPECT_EQ(share_with("SLURM_STEP_TASKS_PER_NODE", "4(x2),3"), whole / 4);
   EXPECT_EQ(share_with("WORLD_SIZE", "64"), whole / 8);
   EXPECT_EQ(share_with("LOCAL_WORLD_SIZE", "-1"), whole);

@@ -383,6 +383,37 @@ TEST_F(Pools, ACaptureThatNobodyAnnouncedIsServedAndLeftAlone) {
   EXPECT_EQ(reserved(), 16 * kMiB);
 }
 
+TEST_F(Pools, SuchACaptureKeepsWhatItFindsInTheCacheUntilItsGraphIsDestroyed) {
+  start_busy(128 * kMiB);
+  const Tensor earlier = make(8 * kMiB, capturing);
+  drop(make(16 * kMiB, capturing));
+  finish_all();
+  CUgraph graph = capture_unannounced([&] {
+    drop(make(16 * kMiB, capturing));
+    earlier.fill();
+    drop(earlier);
+  });
+  churn();
+  finish(replay(graph));
+  EXPECT_GE(reserved(), 24 * kMiB);
+  in_context(0, [&] { cuGraphDestroy(graph); });
+  finish_all();
+  churn();
+  EXPECT_EQ(reserved(), 0U);
+}
+
+TEST_F(Pools, PlainSegmentsComeFirstOnlyUntilTheyWasteMuch) {
+  start_busy(kGiB);
+  ASSERT_EQ(tessalloc_pool_retain(allocator, 0, kPool, nullptr), TESSALLOC_OK);
+  tessalloc_pool_set_option(allocator, 0, kPool, TESSALLOC_POOL_PLAIN_FIRST, 1);
+  capture(kPool, [&] {
+    drop(make_in(kPool, 20 * kMiB, capturing));
+    EXPECT_EQ(simgpu_calls("cuMemCreate"), simgpu_calls("cuMemRelease"));
+    for (size_t mib = 30; mib <= 300; mib += 10) drop(make_in(kPool, mib * kMiB, capturing));
+  });
+  EXPECT_LE(reserved(), 700 * kMiB);  // of nearly 5 GiB that plain segments would take
+}
+
 TEST_F(Pools, ThousandsFitIntoTheAddressSpace) {
 #ifdef __SANITIZE_THREAD__
   GTEST_SKIP() << "TSan leaves a process only a small part of its address space";

@@ -71,6 +71,17 @@ def check_streams(session):
         session.judge("the rule for streams", holds, claim, needs_arithmetic=False)
 
 
+def check_no_harm(session):
+    driver_needs = {"SIMGPU_HANDLE_MIB": "16", "SIMGPU_KERNEL_MIB": "1", "SIMGPU_MIB": "4096"}
+    for topic, name, variables in (
+        ("captures", "captures.py", {}),
+        ("offloading", "parked_state.py", {"TESSALLOC_CONF": "offload:auto"} | session.computing),
+    ):
+        found = session.report(TESSALLOC, HERE / name, **variables | driver_needs)
+        for claim, holds in found.items():
+            session.judge(topic, holds, claim, needs_arithmetic=False)
+
+
 def check_losses(session):
     variables = {"CUBLAS_WORKSPACE_CONFIG": ":4096:8", "TESSALLOC_CONF": "slack:0,page_size:2MiB"}
     stock, ours = (session.report(p, HERE / "losses.py", **variables) for p in (DEFAULT, TESSALLOC))
@@ -178,6 +189,7 @@ def main():
         check_aliases,
         check_contents,
         check_streams,
+        check_no_harm,
         check_losses,
         check_spill,
         check_offload,

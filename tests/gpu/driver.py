@@ -102,16 +102,33 @@ def record_context_event(event):
     _call("cuCtxRecordEvent", context, event)
 
 
-def begin_capture():
-    """On a stream that PyTorch never hears of, which it returns."""
-    stream = _u64()
-    _call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
+def begin_capture(stream=None):
+    """By default on a stream that PyTorch never hears of. It returns the stream."""
+    if stream is None:
+        _call("cuStreamCreate", ctypes.byref(stream := _u64()), _NON_BLOCKING)
     _call("cuStreamBeginCapture_v2", stream, _THREAD_LOCAL)
     return stream
 
 
 def end_capture(stream):
-    _call("cuStreamEndCapture", stream, ctypes.byref(_u64()))
+    _call("cuStreamEndCapture", stream, ctypes.byref(graph := _u64()))
+    return graph
+
+
+def try_to_end_capture(stream):
+    return _library.cuStreamEndCapture(stream, ctypes.byref(_u64()))
+
+
+def destroy_stream(stream):
+    _call("cuStreamDestroy_v2", stream)
+
+
+def destroy_graph(graph):
+    _call("cuGraphDestroy", graph)
+
+
+def has_ipc_handle(address):
+    return _library.cuIpcGetMemHandle(ctypes.create_string_buffer(64), _u64(address)) == 0
 
 
 def words_at(address, size):
