@@ -73,7 +73,9 @@ def it_trains_a_job_that_is_larger_than_the_card():
 
 
 def jemalloc_is_preloaded():
-    assert ask("tessalloc", "run") == "libtessalloc_jemalloc.so"
+    assert (
+        ask("env", "TESSALLOC_CONF=jemalloc:all", "tessalloc", "run") == "libtessalloc_jemalloc.so"
+    )
 
 
 def jemalloc_serves_tensors_after_install():

@@ -55,6 +55,7 @@ struct SavedStorage {
   tessalloc_tensor named{};
   std::vector<const Save*> saves;
   int uses = 0;  // that are under way
+  std::atomic<bool> is_away{false};
 
   bool is_idle() const;
 };
@@ -76,7 +77,9 @@ void* idle_address_of_saved(void* name) {
 }
 
 void set_address_of_saved(void* name, void* address, int /*on_host*/) {
-  repoint(static_cast<SavedStorage*>(name)->storage, address, block_deleter());
+  auto& saved = *static_cast<SavedStorage*>(name);
+  repoint(saved.storage, address, block_deleter());
+  saved.is_away = !address;
 }
 
 constexpr tessalloc_tensor_access kSavedAccess = {idle_address_of_saved, set_address_of_saved};
@@ -260,6 +263,24 @@ int tessalloc_torch_watch_autograd() {
 
 int tessalloc_torch_has_seen_autograd() {
   return tessalloc::cold::has_seen_save && tessalloc::cold::has_seen_use ? 1 : 0;
+}
+
+int tessalloc_torch_is_away(void* storage) {
+  using namespace tessalloc::cold;
+  auto* asked = static_cast<Storage*>(storage);
+  const std::lock_guard lock(saved_storages().mutex);
+  const auto saved = saved_storages().by_storage.find(asked);
+  return saved != saved_storages().by_storage.end() && saved->second.is_away ? 1 : 0;
+}
+
+tessalloc_status tessalloc_torch_fetch(void* storage) {
+  using namespace tessalloc::cold;
+  std::unique_lock lock(saved_storages().mutex);
+  const auto saved = saved_storages().by_storage.find(static_cast<Storage*>(storage));
+  if (saved == saved_storages().by_storage.end()) return TESSALLOC_OK;
+  const tessalloc_tensor named = saved->second.named;
+  lock.unlock();
+  return tessalloc_use_saved(allocator(), &named, computing_stream(named.device), 0);
 }
 
 void tessalloc_torch_offer_saved(int on) { tessalloc::cold::offers_saved = on != 0; }

@@ -4,16 +4,19 @@ import ctypes.util
 import os
 import platform
 import statistics
+import subprocess
 import sys
 from argparse import Namespace
 from typing import Any
 
+import simgpu
 from bench import workloads
 from bench.harness.figures import Figures, print_table, progress, spread
 from simgpu import peers
 from simgpu.peers import DEFAULT, TESSALLOC
 
-GLIBC = "glibc"
+GLIBC, WHOLE = "glibc", "jemalloc:all"
+TURNS, WARM_UP_TURNS = 100, 10
 LIBRARIES = {"jemalloc": "jemalloc", "tcmalloc": "tcmalloc_minimal", "mimalloc": "mimalloc"}
 # The figure of memory that each workload is about.
 WORKLOADS = {
@@ -28,8 +31,9 @@ Runs = dict[str, list[dict[str, float]]]
 
 def run(workload: str, peer: str) -> Any:
     arguments = [workloads.FOLDER / "host_patterns.py", workload]
-    if peer == TESSALLOC:
-        return peers.report(TESSALLOC, [*arguments, "--shared"], {})
+    if peer in (TESSALLOC, WHOLE):
+        settings = {"TESSALLOC_CONF": WHOLE if peer == WHOLE else ""}
+        return peers.report(TESSALLOC, [*arguments, "--shared"], settings)
     preload = ctypes.util.find_library(LIBRARIES[peer]) if peer in LIBRARIES else ""
     if preload is None:
         sys.exit(f"{peer} is not installed")
@@ -37,7 +41,7 @@ def run(workload: str, peer: str) -> Any:
 
 
 def measure_workload(workload: str, repeats: int) -> Runs:
-    runs: Runs = {peer: [] for peer in (GLIBC, *LIBRARIES, TESSALLOC)}
+    runs: Runs = {peer: [] for peer in (GLIBC, *LIBRARIES, TESSALLOC, WHOLE)}
     for repeat in range(repeats):
         progress(f"host: {workload}, round {repeat + 1} of {repeats}")
         for peer, done in runs.items():
@@ -49,8 +53,9 @@ def row(workload: str, runs: Runs, figure: str) -> list[str]:
     values = {peer: [each[figure] for each in done] for peer, done in runs.items()}
     form, unit = (".1f", "time, s") if figure == "seconds" else (".0f", f"{figure}, MiB")
     cells = [spread(each, form) for each in values.values()]
-    ratio = statistics.median(values[TESSALLOC]) / statistics.median(values[GLIBC])
-    return [workload, unit, *cells, f"{ratio:.2f}"]
+    medians = {peer: statistics.median(each) for peer, each in values.items()}
+    ratios = (f"{medians[peer] / medians[GLIBC]:.2f}" for peer in (TESSALLOC, WHOLE))
+    return [workload, unit, *cells, "; ".join(ratios)]
 
 
 def measure_ranks() -> dict[str, float]:
@@ -59,6 +64,37 @@ def measure_ranks() -> dict[str, float]:
     job = (*torchrun, "--nproc-per-node=4", workloads.FOLDER / "ranks.py")
     bare, shared = (peers.report(TESSALLOC, (*job, kind), {}) for kind in ("none", "shared"))
     return {"cost": shared["mib"] - bare["mib"], "packed": shared["packed"]}
+
+
+def measure_bert() -> dict[str, list[float]]:
+    """The CPU time of a step in ms, on the simulated GPU. The processes take turns."""
+    launched = ["-m", "tessalloc", "run"]
+    contenders = {
+        "stock": ([], ""),
+        "stock again": ([], ""),
+        TESSALLOC: (launched, ""),
+        WHOLE: (launched, WHOLE),
+        "jemalloc:off": (launched, "jemalloc:off"),
+    }
+    progress("host: a step of BERT")
+    running = {
+        name: subprocess.Popen(
+            [sys.executable, *launcher, workloads.FOLDER / "bert_step.py"],
+            env=peers.environment(DEFAULT) | simgpu.environment() | {"TESSALLOC_CONF": settings},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            bufsize=0,
+        )
+        for name, (launcher, settings) in contenders.items()
+    }
+    times: dict[str, list[float]] = {name: [] for name in running}
+    for _ in range(TURNS):
+        for name, process in running.items():
+            process.stdin.write(b"\n")
+            times[name].append(float(process.stdout.readline()))
+    for process in running.values():
+        process.communicate()
+    return {name: each[WARM_UP_TURNS:] for name, each in times.items()}
 
 
 def label() -> str:
@@ -70,7 +106,7 @@ def label() -> str:
 
 def measure(options: Namespace) -> Figures:
     results = {name: measure_workload(name, options.repeats) for name in WORKLOADS}
-    return results | {"ranks": measure_ranks(), "measured_on": label()}
+    return results | {"ranks": measure_ranks(), "bert": measure_bert(), "measured_on": label()}
 
 
 def show(results: Figures) -> None:
@@ -79,6 +115,18 @@ def show(results: Figures) -> None:
         for name, memory in WORKLOADS.items()
         for figure in (memory, "seconds")
     ]
-    print_table(["workload", "figure", GLIBC, *LIBRARIES, TESSALLOC, "over glibc"], rows)
+    print_table(["workload", "figure", GLIBC, *LIBRARIES, TESSALLOC, WHOLE, "over glibc"], rows)
+    stock = results["bert"]["stock"]
+    ratios = (
+        statistics.median(ours / theirs for ours, theirs in zip(times, stock, strict=True))
+        for times in results["bert"].values()
+    )
+    print_table(
+        ["a step of BERT", *results["bert"]],
+        [
+            ["CPU ms", *(f"{statistics.median(each):.2f}" for each in results["bert"].values())],
+            ["over stock", *(f"{each:.3f}" for each in ratios)],
+        ],
+    )
     cost, packed = results["ranks"]["cost"], results["ranks"]["packed"]
     print(f"4 ranks x 3 spawned workers: the records cost {cost} MiB, {cost / packed:.2f} copies.")

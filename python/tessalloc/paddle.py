@@ -32,6 +32,7 @@ _UNSUPPORTED = "Tessalloc supports Paddle 2.4 to 3, not {}"
 # The data members of phi::Place, as paddle_ext/attach.h copies them.
 _PLACE = [("int8_t", "device"), ("AllocationType", "alloc_type_"), ("size_t", "device_type_id_")]
 _PLACE_HEADER = "include/paddle/phi/common/place.h"
+_ALLOCATES_ON_CPU = "_ZN6paddle6memory10allocation12CPUAllocator12AllocateImplEm"
 _REMAPPING_ALLOCATOR = "use_vmm_auto_growth_best_fit_allocator_v2"  # a later Paddle's default
 # Each of these values takes Paddle off the cache that Tessalloc replaces.
 _OTHER_ALLOCATORS = (
@@ -210,6 +211,7 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
     summary.print_at_exit(core.switches(settings))
     if core.switches(settings).jemalloc and malloc.is_stock():
         malloc.trim_when_idle()
+        malloc.serve_function(build.library or Path(), _ALLOCATES_ON_CPU)
     if core.FIT_VARIABLE in os.environ:  # which cannot measure this job, but has to stop it
         importlib.import_module("tessalloc._training.stopping").stopper()
     if problem:

@@ -335,18 +335,21 @@ def check_an_offloaded_tensor_can_be_read_and_hooked_through_its_node():
         del x, node
 
 
-def check_a_way_around_autograd_gets_an_error_and_no_wrong_bytes():
+def check_a_way_around_autograd_finds_no_tensor_without_its_bytes():
+    def sought():
+        tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
+        return [each for each in tensors if hasattr(each, "is_sought")]
+
     with card(ROOM):
         y = leaf() * 2
-        y.is_sought = True
-        loss = y.sin().sum()
+        y.is_sought, expected = True, bits(y)
+        node = y.sin().grad_fn
         del y
         push_out(ROOM)
-        tensors = (each for each in gc.get_objects() if type(each) is torch.Tensor)
-        (found,) = (each for each in tensors if hasattr(each, "is_sought"))
-        with raises(RuntimeError, match="Tessalloc has offloaded this tensor"):
-            found.cpu()
-        del found, loss
+        assert away() == 4 * MIB and sought() == []
+        assert bits(node._raw_saved_self.data) == expected
+        assert bits(sought()) == [expected]
+        del node
 
 
 class Fails(torch.autograd.Function):

@@ -135,9 +135,8 @@ def adapters_symbols():
         parts = re.findall(r'"([^"]*)"|(\w+)', macros[name])
         return "".join(text or expand(inner) for text, inner in parts)
 
-    return {
-        expand(name) for name in macros if not re.search("_2(_4)?$|^ALLOCATION$|^STRING$", name)
-    }
+    others = "_2(_4)?$|REPLACEABLE|^ALLOCATION$|^STRING$"  # of earlier and later versions, or parts
+    return {expand(name) for name in macros if not re.search(others, name)}
 
 
 @pytest.mark.skipif(not (TOOLKIT / "cudnn.h").exists(), reason="needs a CUDA toolkit with cuDNN")

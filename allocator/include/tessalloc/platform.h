@@ -49,6 +49,10 @@ TESSALLOC_API tessalloc_status tessalloc_redirect(const char* provider,
                                                   const tessalloc_redirection* redirections,
                                                   size_t count);
 
+/* Replaces one function for the calls of the one library that holds `address`. */
+TESSALLOC_API tessalloc_status tessalloc_redirect_import(const void* address, const char* name,
+                                                         void* replacement);
+
 /* As pthread_atfork. Any of the functions may be NULL. */
 TESSALLOC_API void tessalloc_call_at_fork(void (*before)(void), void (*in_parent)(void),
                                           void (*in_child)(void));

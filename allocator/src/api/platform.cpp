@@ -115,6 +115,15 @@ tessalloc_status tessalloc_redirect(const char* provider, const tessalloc_redire
   });
 }
 
+tessalloc_status tessalloc_redirect_import(const void* address, const char* name,
+                                           void* replacement) {
+  return guarded([&] {
+    if (!os::relink_import(address, &required(name, "name"), replacement)) {
+      throw Error(TESSALLOC_HOST_ERROR, std::string("a library's ") + name + " cannot be replaced");
+    }
+  });
+}
+
 void tessalloc_call_at_fork(void (*before)(), void (*in_parent)(), void (*in_child)()) {
   os::call_at_fork(before, in_parent, in_child);
 }

@@ -18,4 +18,8 @@ struct Relinking {
 // forbade some change.
 bool relink(const Relinking& relinking);
 
+// Replaces one import, only in the library that holds `address`. False if it has none of that name,
+// or the system forbade the change.
+bool relink_import(const void* address, const char* name, void* replacement);
+
 }  // namespace tessalloc::os

@@ -37,6 +37,7 @@ class Census(ABC):
         self._walk = Walk(
             lambda kind: issubclass(kind, kinds), self._deadline, effort.objects, is_followed
         )
+        self._is_cut_short = False
         self._modules: list[Any] = []
         self._optimizers: list[Any] = []
 
@@ -110,8 +111,7 @@ class Census(ABC):
         is_whole = has_time and not walk.has_gaps
         if is_whole and (self._is_much_left() or (error and not error.__traceback__)):
             self._search_the_unreached()
-        is_cut_short = not is_whole or self._deadline.is_late()
-        self._scene.is_unexplained = is_cut_short and self._share_left(_HAVE_A_ROLE) > 1 / 5
+        self._is_cut_short = not is_whole or self._deadline.is_late()
 
     def _search_the_unreached(self) -> None:
         walk = self._walk
@@ -158,8 +158,9 @@ class Census(ABC):
             planned |= self._take_optimizer(optimizer)
         for block in self._scene.blocks:
             if block.role == stacks.REST:
-                block.role = _role_by_origin(block, self._scene)
+                block.role = _role_by_origin(block, self._scene, self._is_cut_short)
         self._graphs.finish(self._scene.blocks)
+        self._scene.is_unexplained = self._is_cut_short and self._share_left(_HAVE_A_ROLE) > 1 / 5
         job.optimizers, job.reuses_weights = len(self._optimizers), self._graphs.reuse_weights()
         job.full_state = self._scene.bytes_in(stacks.WEIGHTS)
         job.full_state += sum(block.size * copies for block, copies in planned.items())
@@ -185,14 +186,14 @@ def _activity(block: Block) -> str:
     return block.stack.activity if block.stack else stacks.OTHER
 
 
-def _role_by_origin(block: Block, scene: Scene) -> str:
+def _role_by_origin(block: Block, scene: Scene, is_search_cut_short: bool) -> str:
     """For what no object explains. Lightning, for one, moves its model away after an error."""
     if block.flags & structs.EXPORTED and not block.keeper:
         return stacks.SHARED
     if _activity(block) == stacks.BUILDING:
         return stacks.WEIGHTS
     if not block.is_gone:
-        was_missed = scene.is_unexplained and _activity(block) == stacks.STEPPING
+        was_missed = is_search_cut_short and _activity(block) == stacks.STEPPING
         return stacks.OPTIMIZER if was_missed else stacks.REST
     if _activity(block) == stacks.BACKWARD != _activity(scene.request):
         return stacks.GRADIENTS

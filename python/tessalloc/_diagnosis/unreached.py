@@ -5,9 +5,10 @@ such a tuple makes its thread fail. So the list is made, sifted and dropped with
 """
 
 import gc
+import inspect
 import sys
 from collections.abc import Iterable, Iterator
-from itertools import chain, compress, filterfalse
+from itertools import chain, compress, filterfalse, starmap
 from typing import Any
 
 _SECONDS_PER_BLOCK = 6e-8  # of Python's allocator
@@ -15,8 +16,8 @@ _SECONDS_PER_BLOCK = 6e-8  # of Python's allocator
 
 def is_within(seconds: float, objects: int, depth: int) -> bool:
     """An object takes an eighth as much memory here as in a walk."""
-    blocks = sys.getallocatedblocks()
-    return blocks * _SECONDS_PER_BLOCK * (1 + 3 * depth) < seconds and blocks < 8 * objects
+    work = sys.getallocatedblocks() * (1 + 2 * depth)
+    return work * _SECONDS_PER_BLOCK < seconds and work < 8 * objects
 
 
 def _with_subclasses(kinds: Iterable[type]) -> set[int]:
@@ -29,15 +30,15 @@ def _with_subclasses(kinds: Iterable[type]) -> set[int]:
     return found
 
 
-def _sieve(kinds: set[int], depth: int) -> Iterator[Any]:
+def _all_objects() -> Iterator[list[Any]]:
     """Nothing happens until it is read."""
-    lists: Iterable[list[Any]] = map(gc.get_objects, [None])
-    for _ in range(depth):
-        members = chain.from_iterable(map(gc.get_referents, chain.from_iterable(lists)))
-        lists = map(list, [filterfalse(gc.is_tracked, members)])
+    return map(inspect.unwrap(gc.get_objects), [None])
+
+
+def _tracked(kinds: set[int]) -> Iterator[Any]:
     held: list[list[Any]] = []
     is_wanted = map(kinds.__contains__, map(id, map(type, chain.from_iterable(held))))
-    fill, drop = map(held.append, lists), map(list.clear, held)
+    fill, drop = map(held.append, _all_objects()), map(list.clear, held)
     return chain(
         filter(None, fill), compress(chain.from_iterable(held), is_wanted), filter(None, drop)
     )
@@ -46,4 +47,13 @@ def _sieve(kinds: set[int], depth: int) -> Iterator[Any]:
 def instances(kinds: Iterable[type], depth: int) -> list[Any]:
     """Objects that the collector does not track are followed for `depth` references."""
     wanted = _with_subclasses(kinds)
-    return [each for level in range(depth + 1) for each in list(_sieve(wanted, level))]
+    found, owners = list(_tracked(wanted)), _all_objects()
+    for _ in range(depth):
+        members = chain.from_iterable(starmap(gc.get_referents, owners))
+        untracked = list(filterfalse(gc.is_tracked, members))
+        found += [each for each in untracked if id(type(each)) in wanted]
+        containers = {
+            id(each): each for each in untracked if type(each) is dict or type(each) is tuple
+        }
+        owners = iter([list(containers.values())])
+    return found

@@ -6,6 +6,8 @@ import time
 from pathlib import Path
 from typing import Any
 
+from tessalloc._native import core
+from tessalloc._native.structs import OK
 from tessalloc._os import libraries
 from tessalloc._support.errors import TessallocError
 from tessalloc._support.package import packaged
@@ -63,6 +65,20 @@ def trim_when_idle() -> None:
     if built(LATE):
         load_late()
         _late.tessalloc_late_trim_when_idle()
+
+
+def serve_function(library: Path, symbol: str) -> None:
+    """What that function of a loaded library takes from posix_memalign now comes from jemalloc, if
+    this can be arranged. The library's own calls of `free` must be the only ones that get it."""
+    find, redirect = core.library().tessalloc_find_symbol, core.library().tessalloc_redirect_import
+    find.restype = ctypes.c_void_p
+    function = ctypes.c_void_p(find(bytes(library), symbol.encode()))
+    if not (_late and function.value):
+        return
+    _late.tessalloc_late_serve_caller.restype = ctypes.c_bool
+    can_free = redirect(function, b"free", _late.tessalloc_late_free_any) == OK
+    if can_free and _late.tessalloc_late_serve_caller(function):
+        redirect(function, b"posix_memalign", _late.tessalloc_late_posix_memalign)
 
 
 def _control() -> Any:

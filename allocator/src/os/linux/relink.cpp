@@ -8,6 +8,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "support/units.h"
@@ -39,6 +40,10 @@ class Library {
       const auto address = reinterpret_cast<Address>(relinking.replacement(exported, function));
       return overwrite(symbol.st_value, address - base_);
     });
+  }
+
+  bool holds(const void* address) const {
+    return header_at(reinterpret_cast<Address>(address), PT_LOAD) != nullptr;
   }
 
   const std::string name;
@@ -145,6 +150,24 @@ bool change_each_library(Change&& change) {
 }
 
 }  // namespace
+
+bool relink_import(const void* address, const char* name, void* replacement) {
+  thread_local struct {
+    std::string_view name;
+    void* replacement;
+    bool is_found;
+  } wanted;
+  wanted = {name, replacement, false};
+  const auto matches = [](const char* imported) { return imported == wanted.name; };
+  const auto replace = [](const char*, void*) {
+    wanted.is_found = true;
+    return wanted.replacement;
+  };
+  return change_each_library([&](const Library& library) {
+           return !library.holds(address) || library.relink_imports({matches, replace, "", true});
+         }) &&
+         wanted.is_found;
+}
 
 bool relink(const Relinking& relinking) {
   // The providers first, so that nothing bound in between is missed.

@@ -1,10 +1,14 @@
 #include "late.h"
 
 #define TESSALLOC_MALLCTL tessalloc_je_mallctl
+#include <dlfcn.h>
+#include <link.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
 #include <cstdint>
+#include <cstdlib>
 
 #include "jemalloc.h"
 
@@ -47,6 +51,8 @@ void* allocate_and_note(ExtentHooks*, void* at, size_t size, size_t alignment, b
 }
 
 int flags = 0;
+constexpr int kAlignmentBits = 63;
+Range served_caller;
 
 [[gnu::constructor]] void create_arena() {
   default_hooks = read<ExtentHooks*>("arena.0.extent_hooks");
@@ -66,6 +72,29 @@ void* tessalloc_late_allocate(size_t bytes) {
 }
 
 void tessalloc_late_free(void* block) { tessalloc_je_free(block); }
+
+bool tessalloc_late_serve_caller(const void* function) {
+  Dl_info info;
+  void* symbol = nullptr;
+  if (!flags || !dladdr1(function, &info, &symbol, RTLD_DL_SYMENT) || !symbol) return false;
+  served_caller.begin = reinterpret_cast<uintptr_t>(function);
+  served_caller.size = static_cast<const Elf64_Sym*>(symbol)->st_size;
+  return true;
+}
+
+int tessalloc_late_posix_memalign(void** out, size_t alignment, size_t bytes) {
+  const auto caller = reinterpret_cast<uintptr_t>(__builtin_return_address(0));
+  if (caller - served_caller.begin < served_caller.size && bytes > 0 && alignment > 0) {
+    *out = tessalloc_je_mallocx(bytes, (flags & ~kAlignmentBits) | __builtin_ctzl(alignment));
+    if (*out) return 0;
+  }
+  return posix_memalign(out, alignment, bytes);
+}
+
+void tessalloc_late_free_any(void* block) {
+  // NOLINTNEXTLINE(cppcoreguidelines-no-malloc): it stands in for free
+  tessalloc_late_owns(block) ? tessalloc_je_free(block) : std::free(block);
+}
 
 bool tessalloc_late_owns(const void* pointer) {
   const auto holds = [at = reinterpret_cast<uintptr_t>(pointer)](const Range& range) {

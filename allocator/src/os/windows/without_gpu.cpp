@@ -33,6 +33,7 @@ NodePreference::~NodePreference() {}  // NOLINT(modernize-use-equals-default)
 
 void serve_wrappers(MakeRoom, ExplainIpc) {}
 bool relink(const Relinking&) { return false; }
+bool relink_import(const void*, const char*, void*) { return false; }
 bool other_threads_are_stopped(const std::vector<uint64_t>&) { return false; }
 std::vector<std::string_view> calling_functions() { return {}; }
 

@@ -4,16 +4,14 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-import torch
-
-from tessalloc._adapters.torch import backward_passes
+from tessalloc._adapters.torch import backward_passes, side_doors
 from tessalloc._diagnosis.graphs import Graphs, orphans
 from tessalloc._diagnosis.keepers import Keeper
 from tessalloc._diagnosis.scene import Block
 from tessalloc._support.interruptions import OwnFailures
 
 # Unpacking would run the user's hooks, and recompute a checkpoint. Older versions offer no less.
-_CAN_PEEK = hasattr(torch._C._autograd.SavedTensor, "data")
+_CAN_PEEK = side_doors.RAW_DATA is not None
 
 
 @functools.cache
@@ -29,7 +27,9 @@ def _saved_by(node: Any) -> list[Any]:
         with OwnFailures(RuntimeError):
             slot = getattr(node, name)
             for saved in slot if isinstance(slot, tuple) else (slot,):
-                found.append(saved.data if _CAN_PEEK and saved is not None else None)
+                found.append(
+                    side_doors.RAW_DATA.fget(saved) if _CAN_PEEK and saved is not None else None
+                )
     return found
 
 

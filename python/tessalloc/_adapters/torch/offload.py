@@ -44,10 +44,11 @@ def _prepare(library: ctypes.CDLL) -> bool:
         offset = ctypes.c_ssize_t(wrapper.__weakrefoffset__)
         library.tessalloc_torch_describe_wrapper(kind, ctypes.py_object(wrapper), offset)
 
-    from tessalloc._adapters.torch import custom_functions, optimizer_state
+    from tessalloc._adapters.torch import custom_functions, optimizer_state, side_doors
 
     optimizer_state.watch(library)
     custom_functions.watch()
+    side_doors.watch(library)
     if library.tessalloc_torch_watch_autograd() and _sees_autograd(library):
         return True
     notices.warn_once(
