@@ -88,7 +88,7 @@ def test_the_job_decides_what_ctrl_c_means(script, launcher):
         "job killed",
     ],
 )
-def test_no_process_is_left_behind(script, ending):
+def test_processes_end_with_a_killed_launcher_and_otherwise_stay(script, ending):
     launcher = subprocess.Popen(
         [*LAUNCHERS["command" if "command" in ending else "module"], "run", script(LEAVES_A_CHILD)],
         env=os.environ | {"TESSALLOC_CONF": "watchdog:off" if "no watchdog" in ending else ""},
@@ -104,6 +104,10 @@ def test_no_process_is_left_behind(script, ending):
         else:
             (job if ending == "job killed" else launcher).kill()
         launcher.wait(60)
+        if ending in ("by itself", "job killed"):
+            assert psutil.wait_procs([child], timeout=2)[1] == [child]
+            for each in (*child.children(recursive=True), child):
+                each.kill()
         assert psutil.wait_procs(family, timeout=60)[1] == []
 
 

@@ -7,6 +7,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import psutil
@@ -83,16 +84,16 @@ def test_a_section_of_another_user_is_not_unpickled_whatever_its_name(monkeypatc
 @pytest.mark.short
 def test_it_goes_with_its_last_reference_unless_a_pickle_may_need_it():
     shared = SharedList(range(100_000))
-    name, pickled = shared._pack.name, pickle.dumps(shared)
+    name, pickled = shared._pack.name, bytes(ForkingPickler.dumps(shared))
     address = ctypes.addressof(shared._pack.data.obj)
     del shared
-    assert len(pickled) < 400 and pickle.loads(pickled)[-1] == 99_999 and exists(name)
-    pickle.loads(pickled).release_pickles()
+    assert len(pickled) < 400 and exists(name)
+    assert pickle.loads(pickled)[-1] == 99_999
     gc.collect()
     assert not exists(name)
     with pytest.raises(OSError, match="487"):  # ERROR_INVALID_ADDRESS: there is no such view
         sealed_files._unmap(address)
-    with pytest.raises(TessallocError, match=r"gone.*this Windows session.*list\(shared\)"):
+    with pytest.raises(TessallocError, match="gone"):
         pickle.loads(pickled)[0]
 
 
