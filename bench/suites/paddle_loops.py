@@ -14,7 +14,7 @@ NAMES = ("segmentation", "sequences", "train_and_eval")
 ROOMY_MIB = 81920
 RATIOS = (2, 1.5, 1.2, 1.1, 1.05, 1.02)
 BYSTANDERS = (0, 10000)
-DEVICE_ALONE = "Tessalloc, jemalloc:off"
+WITH_MALLOC = "Tessalloc, jemalloc:all"
 
 
 def label() -> str:
@@ -45,7 +45,7 @@ def show_memory(results: Figures) -> None:
 def measure_time(name: str, options: argparse.Namespace) -> Figures:
     """The mean seconds of a step in each repeat. The peers take turns."""
     contenders = {peer: (peer, options.settings) for peer in PEERS}
-    contenders[DEVICE_ALONE] = (TESSALLOC, f"{options.settings},jemalloc:off")
+    contenders[WITH_MALLOC] = (TESSALLOC, f"{options.settings},jemalloc:all")
     times: Figures = {}
     for bystanders in BYSTANDERS * options.repeats:
         arguments = [MEASURE_PADDLE, name, "--seed", options.seed, "--bystanders", bystanders]
@@ -64,7 +64,7 @@ def show_time(results: Figures) -> None:
         for name, cases in results.items()
         for bystanders, by_peer in cases.items()
     )
-    print_table(["host ms a step", "further tensors", *PEERS, DEVICE_ALONE], rows)
+    print_table(["host ms a step", "further tensors", *PEERS, WITH_MALLOC], rows)
 
 
 PARTS = {"memory": (measure_memory, show_memory), "time": (measure_time, show_time)}
