@@ -13,7 +13,7 @@ FAULTS = [
     (
         "an event wait is skipped",
         "streams/pending_work.cpp",
-        "fence.progress->gpu().driver.synchronize_event(fence.event);",
+        "if (!synchronize(fence.progress->gpu().driver, fence.event)) return false;",
         "",
     ),
     (

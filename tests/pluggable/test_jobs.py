@@ -55,6 +55,20 @@ def test_a_job_beyond_the_card_finishes_and_its_trace_replays(script, tmp_path, 
     assert replayed["peak_live_bytes"] > 900 * MIB
 
 
+@pytest.mark.skipif(torch.__version__ < "2.3", reason="its compiler does not run on every Python")
+def test_a_job_that_asks_for_graph_trees_trains_without_them(script):
+    path = script("""
+        import torch
+        model = torch.nn.Linear(64, 64, bias=False).cuda()
+        compiled = torch.compile(model, mode="reduce-overhead")
+        for _ in range(3):
+            compiled(torch.empty(8, 64, device="cuda")).sum().backward()
+        print(model.weight.grad.shape[0])
+    """)
+    result = tessalloc("run", path, mib=512)
+    assert succeeded(result) == "64\n" and result.stderr.count("CUDA graph trees") == 1
+
+
 def test_fit_measures_a_job(script):
     found = json.loads(succeeded(tessalloc("fit", "--json", script(LAYERS), 64, mib=1024)))
     assert (found["batch"], found["fits"]) == (64, False)
@@ -65,6 +79,7 @@ def test_fit_measures_a_job(script):
 def test_an_epochs_end_releases_a_peak_that_has_not_recurred(script):
     path = script("""
         import tessalloc, torch
+        torch.optim.SGD([torch.empty(1, device="cuda")], 0.1).step()  # what follows is no claim
         torch.empty(500 << 20, dtype=torch.uint8, device="cuda")
         for _ in range(5):
             for _ in torch.utils.data.DataLoader(range(2)):

@@ -12,10 +12,12 @@ from simgpu_cases import cases_of
 
 pytestmark = pytest.mark.xdist_group("offloading")
 MODULES = {"switches": switches, "pluggable": pluggable, "activations": activations, "state": state}
-# They need a graph, torch.compile, lazy clones or a message that only the shim can give.
-LEFT_OUT = ("cuda_graph", "may_be_kept", "compiled", "can_reach", "way_around")
+# They need a graph, torch.compile, lazy clones, sharing or SavedTensor.data.
+LEFT_OUT = ("cuda_graph", "may_be_kept", "compiled", "can_reach", "way_around", "to_be_shared")
 if torch.__version__ < "2.4":  # the simulated GPU needs the CPU's fused Adam
     LEFT_OUT += ("makes_way", "no_room")
+if not hasattr(torch.utils, "swap_tensors"):
+    LEFT_OUT += ("swapped",)
 if torch.__version__ < "2.1":  # Python keeps the inputs of a checkpoint that is not reentrant
     LEFT_OUT += ("checkpointing",)
 CASES = [
