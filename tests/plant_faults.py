@@ -25,7 +25,7 @@ FAULTS = [
     (
         "the device's event is recorded during another library's capture",
         "streams/gpu.h",
-        "if (!gate_ || !gate_->try_shut()) return false;",
+        "if (!sees_all_ || !gate_->try_shut()) return false;",
         "if (!gate_->try_shut()) return action();",
     ),
     (
@@ -74,8 +74,8 @@ FAULTS = [
     (
         "a fetched tensor is used before its copy has ended",
         "offload/saved_tensors.cpp",
-        "transport_.wait_for(shipment);\n  if (entry.place",
-        "if (entry.place",
+        "try {\n    transport_.wait_for(shipment);\n  } catch (const StuckDevice&)",
+        "try {\n  } catch (const StuckDevice&)",
     ),
 ]
 SUITES = ("core_test", "offload_test", "soak_test", "random_programs_test")

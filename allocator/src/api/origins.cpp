@@ -1,6 +1,7 @@
 #include "tessalloc/origins.h"
 
 #include <algorithm>
+#include <array>
 #include <string>
 
 #include "api/handle.h"
@@ -22,8 +23,7 @@ tessalloc_status tessalloc_collect_cycles(tessalloc_allocator* allocator, int de
 }
 
 const char* tessalloc_take_warning(tessalloc_allocator* allocator, int* device) {
-  thread_local std::string text;
-  text.clear();
+  std::string text;
   unless_abandoned(allocator, [&] {
     checked(allocator).any_device([&](Device& open) {
       required(device, "device") = open.index();
@@ -31,7 +31,10 @@ const char* tessalloc_take_warning(tessalloc_allocator* allocator, int* device) 
       return !text.empty();
     });
   });
-  return text.empty() ? nullptr : text.c_str();
+  if (text.empty()) return nullptr;
+  thread_local std::array<char, 1024> kept;
+  kept[text.copy(kept.data(), kept.size() - 1)] = '\0';
+  return kept.data();
 }
 
 tessalloc_status tessalloc_withdraw_warning(tessalloc_allocator* allocator, int device) {

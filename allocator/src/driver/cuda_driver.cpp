@@ -214,12 +214,12 @@ class CudaDriver final : public Driver {
                               nullptr);
     return status == cuda::kNotCapturing ? std::nullopt : std::optional(id);
   }
-  void call_at_end_of_graph(StreamHandle stream, std::function<void()> end) override {
+  void call_at_end_of_graph(StreamHandle stream, const std::function<void()>& end) override {
     using End = std::function<void()>;
     int status = cuda::kNotCapturing;
     void* graph = nullptr;
     in_context(cuda::capture_info, stream, &status, nullptr, &graph, nullptr, nullptr);
-    auto owned = std::make_unique<End>(std::move(end));
+    auto owned = std::make_unique<End>(end);
     const auto destroy = [](void* held) { (*std::unique_ptr<End>(static_cast<End*>(held)))(); };
     void* object = nullptr;
     in_context(cuda::object_create, &object, owned.get(), +destroy, 1U, cuda::kNoDestructorSync);

@@ -100,7 +100,8 @@ class Driver {
   // The id of the capture that the stream is in.
   virtual std::optional<uint64_t> capture_of(StreamHandle /*stream*/) { return {}; }
   // Once that capture's graph and all its instances are gone, a thread of the driver's calls this.
-  virtual void call_at_end_of_graph(StreamHandle /*stream*/, std::function<void()> /*end*/) {}
+  virtual void call_at_end_of_graph(StreamHandle /*stream*/, const std::function<void()>& /*end*/) {
+  }
   virtual void synchronize() = 0;
   // Copies, and then synchronises.
   virtual void copy(Address to, Address from, size_t bytes) = 0;
