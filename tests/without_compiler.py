@@ -31,10 +31,10 @@ print(json.dumps({
 """
 
 
-def run(*command, **device):
+def run(*command, settings="", **device):
     """With nothing on the PATH but the environment, and a home that not even root can make."""
     variables = simgpu.environment(**device) | {"PATH": str(BIN), "HOME": "/dev/null/home"}
-    variables |= {"PYTHONPATH": "", "TESSALLOC_CONF": "summary:on"}
+    variables |= {"PYTHONPATH": "", "TESSALLOC_CONF": f"summary:on,{settings}"}
     result = subprocess.run(
         command, env=variables, cwd=FOLDER, capture_output=True, text=True, timeout=300
     )
@@ -49,8 +49,8 @@ def train(*options, **device):
     return result.stderr
 
 
-def ask(*launcher):
-    answers = json.loads(run(*launcher, "python", "-c", ASK).stdout)
+def ask(*launcher, settings=""):
+    answers = json.loads(run(*launcher, "python", "-c", ASK, settings=settings).stdout)
     ours = set(re.findall(r"/\S*(?:tessalloc|shims)\S*\.so", answers.pop("mapped")))
     ours -= {path for path in ours if "simgpu" in path}
     assert ours and all(path.startswith(sys.prefix) for path in ours), ours
@@ -73,9 +73,7 @@ def it_trains_a_job_that_is_larger_than_the_card():
 
 
 def jemalloc_is_preloaded():
-    assert (
-        ask("env", "TESSALLOC_CONF=jemalloc:all", "tessalloc", "run") == "libtessalloc_jemalloc.so"
-    )
+    assert ask("tessalloc", "run", settings="jemalloc:all") == "libtessalloc_jemalloc.so"
 
 
 def jemalloc_serves_tensors_after_install():
