@@ -62,11 +62,6 @@ TorchAllocator& TorchAllocator::instance() {
 void TorchAllocator::set_core(tessalloc_allocator* fresh, bool maps) {
   tessalloc_destroy(std::exchange(core, fresh));
   maps_ = maps;
-  // Tensors come through ATen's factories or a resize, and a convolution's cuDNN workspace does
-  // not.
-  constexpr std::array<const char*, 2> kAskForWorkspaces = {"convolution"};
-  constexpr std::array<const char*, 3> kAskForTensors = {"empty", "resize"};
-  check(tessalloc_describe_callers(core, kAskForWorkspaces.data(), kAskForTensors.data()));
   observing_ = !history_.active();  // so that they are set
   update_hooks();
 }

@@ -156,10 +156,6 @@ void tessalloc_pluggable_empty_cache() { pluggable::check(tessalloc_empty_cache(
 int tessalloc_pluggable_set_core(tessalloc_allocator* fresh) {
   if (pluggable::has_cuda_started) return 0;
   tessalloc_destroy(std::exchange(pluggable::core, fresh));
-  // cuDNN can do without the workspace that a convolution asks for, and so it must not spill.
-  constexpr std::array<const char*, 2> kOptional = {"convolution"};
-  constexpr std::array<const char*, 3> kNeeded = {"empty", "resize"};
-  tessalloc_describe_callers(fresh, kOptional.data(), kNeeded.data());
   return 1;
 }
 

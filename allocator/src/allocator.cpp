@@ -14,8 +14,11 @@ Allocator::OpenGpu::OpenGpu(int index)
 
 Allocator::Allocator(const Settings& settings)
     : settings_(settings),
-      pinned_([this] { return is_any_capturing(); }, [this] { return are_all_idle(); },
-              settings.release) {
+      pinned_(
+          [this] {
+            return any_device([](Device& open) { return !open.gpu().captures.may_do_anything(); });
+          },
+          [this] { return are_all_idle(); }, settings.release) {
   enlist(*this);
 }
 
@@ -86,7 +89,7 @@ Settings Allocator::settings() {
 void Allocator::set_phase(const std::string& name) {
   const MutexGuard guard(opening_);
   phase_ = name;
-  for_each_device([&](Device& open) { open.steps().set_phase(name); });
+  for_each_device([&](Device& open) { open.insight().history.set_phase(name); });
 }
 
 void Allocator::start_traces(const std::string& path, uint64_t run) {
@@ -98,7 +101,7 @@ void Allocator::start_traces(const std::string& path, uint64_t run) {
 void Allocator::configure(Device& fresh) {
   if (limits_.count(fresh.index())) fresh.set_limit(limits_[fresh.index()]);
   if (!trace_path_.empty()) fresh.start_trace(trace_path_, run_);
-  fresh.steps().set_phase(phase_);
+  fresh.insight().history.set_phase(phase_);
   fresh.budgets().share_with([this, &fresh] {
     size_t taken = 0;
     for_each_device([&](Device& other) {
@@ -114,13 +117,6 @@ void Allocator::configure(Device& fresh) {
         "defragmented. Set segments:plain to silence this.");
   }
   fresh.check_spill();
-}
-
-bool Allocator::is_any_capturing() {
-  return any_device([](Device& open) {
-    const Captures& captures = open.gpu().captures;
-    return captures.is_any_announced() || captures.is_any_seen();
-  });
 }
 
 bool Allocator::are_all_idle() {

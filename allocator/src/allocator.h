@@ -82,7 +82,6 @@ class Allocator {
   Device& open(int index);
 
   void configure(Device& fresh) REQUIRES(opening_);
-  bool is_any_capturing();
   bool are_all_idle();
   bool are_all_intact();
   void start_clock() REQUIRES(opening_);

@@ -38,7 +38,7 @@ void ReleaseClock::start(double seconds_between_looks) {
     return warn(std::string("cannot start a thread, so only steps and epochs release memory: ") +
                 error.what() + ". Set release_after:off to silence this.");
   }
-  changed_.wait(lock, [&] { return thread_id_ != 0; });
+  changed_.wait(lock, [&] { return is_running_.load(); });
 }
 
 void ReleaseClock::stop() {
@@ -57,7 +57,7 @@ void ReleaseClock::stop_at_exit() {
     std::unique_lock lock(mutex_);
     is_stopped_ = true;
     changed_.notify_all();
-    if (!changed_.wait_for(lock, kPatienceAtExit, [&] { return thread_id_ == 0; })) return;
+    if (!changed_.wait_for(lock, kPatienceAtExit, [&] { return !is_running_; })) return;
   }
   stop();
 }
@@ -66,12 +66,12 @@ void ReleaseClock::run(Clock::duration between_looks) {
   os::block_signals_in_this_thread();
   os::name_this_thread("tessalloc-clock");
   const Inside inside;
-  const auto publish = [&](uint64_t id) {
+  const auto publish = [&](bool is_running) {
     const std::lock_guard lock(mutex_);
-    thread_id_ = id;
+    is_running_ = is_running;
     changed_.notify_all();
   };
-  publish(os::this_thread_id());
+  publish(true);
   // Each look is timed from the last, so that a process that was suspended makes up for none.
   for (auto next_look = Clock::now() + between_looks; sleep_until(next_look);) {
     next_look = Clock::now() + between_looks;
@@ -80,7 +80,7 @@ void ReleaseClock::run(Clock::duration between_looks) {
       put_off = sleep_until(Clock::now() + pause) && is_put_off(work_.retry);
     }
   }
-  publish(0);
+  publish(false);
 }
 
 bool ReleaseClock::sleep_until(Clock::time_point time) {

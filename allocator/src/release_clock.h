@@ -40,8 +40,7 @@ class ReleaseClock {
   // As `stop`, but it gives up on a driver call that does not return.
   void stop_at_exit();
 
-  // As the kernel knows it, or 0 if there is no thread.
-  uint64_t thread_id() const { return thread_id_; }
+  bool is_running() const { return is_running_; }
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -51,7 +50,7 @@ class ReleaseClock {
   bool sleep_until(Clock::time_point time);
 
   const Work work_;
-  std::atomic<uint64_t> thread_id_{0};
+  std::atomic<bool> is_running_{false};
   std::mutex mutex_;  // guards the rest, and is never held during the work
   std::condition_variable changed_;
   bool is_stopped_ = false;

@@ -1,8 +1,8 @@
 // Jobs on which one size of page, or one fixed slack, loses to a stock allocator.
 #include <random>
 
-#include "device/remap_budget.h"
 #include "fixture.h"
+#include "policy/remap_budget.h"
 
 namespace tessalloc {
 namespace {

@@ -419,10 +419,10 @@ TEST(ReleaseClock, TheExitGivesUpOnWorkThatDoesNotEnd) {
   clock.start(0.001);
   begun.get_future().wait();
   clock.stop_at_exit();
-  EXPECT_NE(clock.thread_id(), 0U);
+  EXPECT_TRUE(clock.is_running());
   unblocked.set_value();
   clock.stop();
-  EXPECT_EQ(clock.thread_id(), 0U);
+  EXPECT_FALSE(clock.is_running());
 }
 
 }  // namespace

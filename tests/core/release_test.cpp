@@ -5,9 +5,9 @@
 #include <random>
 
 #include "fixture.h"
+#include "policy/demand.h"
 #include "tessalloc/host.h"
 #include "tessalloc/training.h"
-#include "training/demand.h"
 
 namespace tessalloc {
 namespace {

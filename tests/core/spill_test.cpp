@@ -104,47 +104,18 @@ TEST_F(Spill, SurvivorsStayUnlessOthersAreShutOutAndWeSaySo) {
   drop(survivor);
 }
 
-// A recycled stack may hold the driver's addresses, and its thread then counts as inside the
-// driver.
-[[gnu::noinline]] void clear_stack() {
-  std::array<volatile char, 16 * kKiB> below;
-  for (volatile char& byte : below) byte = 0;
-}
-
-TEST_F(Spill, SurvivorsReturnByThemselvesOnlyWhileNothingCanTouchThem) {
-  SKIP_ON_WINDOWS("only Linux shows what another thread waits for");
+TEST_F(Spill, SurvivorsThatOutliveTheNextStepStayAndAreWarnedOfOnce) {
   begin();
   const Tensor filler = make(64 * kMiB);
   const Tensor survivor = make(8 * kMiB);
   drop(filler);
-  const auto returns = [&](const std::vector<uint64_t>& vouched_for = {}) {
-    tessalloc_return_spilled_if_safe(allocator, 1, vouched_for.data(), vouched_for.size());
-    return !on_host(survivor);
-  };
-  // A sanitizer's runtime may have threads of its own.
-  const std::vector<uint64_t> earlier = thread_ids();
-  EXPECT_FALSE(returns(earlier));  // the device is busy
-  finish_all();
-
-  std::timed_mutex polling;
-  std::mutex asleep;
-  polling.lock();
-  asleep.lock();
-  std::thread other([&] {
-    pthread_setname_np(pthread_self(), "cuda-EvtHandlr");
-    clear_stack();
-    const std::unique_lock timed(polling, std::chrono::system_clock::now() + std::chrono::hours(1));
-    const std::lock_guard untimed(asleep);
-  });
-  for (int i = 0; i < 100; ++i) EXPECT_FALSE(returns(earlier));
-  polling.unlock();
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
-  while (!returns(earlier) && std::chrono::steady_clock::now() < deadline)
-    std::this_thread::yield();
-  EXPECT_FALSE(on_host(survivor));
-  asleep.unlock();
-  other.join();
-  EXPECT_THAT(warnings, ElementsAre(HasSubstr("device is full"), HasSubstr("stay spilled")));
+  for (size_t steps = 1; steps < 6; ++steps) {
+    finish_all();
+    tessalloc_end_step(allocator, 0, nullptr);
+    EXPECT_EQ(warnings.size(), steps < 3 ? 1U : 2U);
+  }
+  EXPECT_TRUE(on_host(survivor));
+  EXPECT_THAT(warnings.back(), HasSubstr("8.00 MiB of tensors stay spilled"));
   drop(survivor);
 }
 

@@ -189,7 +189,6 @@ TEST_F(StreamRule, ManyAliasesAndSpillCauseNoWait) {
     }
     drop(make(280 * kMiB));
     tessalloc_end_step(allocator, 0, nullptr);
-    tessalloc_return_spilled_if_safe(allocator, 1, nullptr, 0);
   });
   tessalloc_end_step(allocator, 0, nullptr);
   EXPECT_EQ(simgpu_host_used(), 0U);

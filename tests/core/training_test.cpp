@@ -71,6 +71,8 @@ class Training : public AllocatorTest {
     return epoch(10, [&](int i) { return forward(i == 4 && once ? once : surge); });
   }
 
+  static const tessalloc_situation& refusal() { return *tessalloc_last_refusal(); }
+
   std::string verdict() const {
     const char* name = tessalloc_verdict_name(stats().verdict);
     EXPECT_THAT(tessalloc_last_error(),
@@ -148,8 +150,11 @@ TEST_F(Training, AnOutlierIsNamedWithItsPlace) {
   EXPECT_FALSE(forward(1600 * kMiB));
   EXPECT_EQ(verdict(), "outlier");
   EXPECT_THAT(tessalloc_last_error(),
-              AllOf(testing::StartsWith("CUDA out of memory. Tried to allocate 160.00 MiB."),
-                    HasSubstr("epoch 2, step 12 (eval)"), HasSubstr("the usual one 900.00 MiB")));
+              testing::StartsWith("CUDA out of memory. Tried to allocate 160.00 MiB."));
+  EXPECT_EQ(refusal().epochs, 1U);
+  EXPECT_EQ(refusal().steps, 11U);
+  EXPECT_STREQ(refusal().phase, "eval");
+  EXPECT_EQ(format_size(refusal().usual_bytes), "900.00 MiB");
 }
 
 TEST_F(Training, ALeakIsWarnedOfAndThenNamed) {
@@ -162,7 +167,7 @@ TEST_F(Training, ALeakIsWarnedOfAndThenNamed) {
       while (epoch(epochs ? 60 : 100000, work, epochs)) {
       }
       EXPECT_EQ(verdict(), "growth");
-      EXPECT_THAT(tessalloc_last_error(), HasSubstr("more blocks of about " + format_size(leak)));
+      EXPECT_EQ(format_size(refusal().pile_block_bytes), format_size(leak));
       ASSERT_EQ(warnings.size(), 1U);
       const std::string projected = clause_after(epochs ? "in epoch " : "near step ", warnings[0]);
       const auto actual = static_cast<double>(1 + (epochs ? stats().epochs : stats().steps));
@@ -237,7 +242,8 @@ TEST_F(Training, OthersAreBlamedWhetherTheyCameFirstOrLater) {
     in_context(0, [&] { cuMemAlloc(&theirs, 400 * kMiB); });
     EXPECT_FALSE(step(700 * kMiB));
     EXPECT_EQ(verdict(), "external");
-    EXPECT_THAT(tessalloc_last_error(), HasSubstr("libraries hold 400.00 MiB"));
+    EXPECT_EQ(refusal().other_bytes, 400 * kMiB);
+    EXPECT_EQ(refusal().newcomer_bytes, later ? 400 * kMiB : 0);
     in_context(0, [&] { cuMemFree(theirs); });
   }
 }
@@ -261,8 +267,34 @@ TEST_F(Training, CaughtRefusalsSkewNothing) {
     ASSERT_TRUE(!forward(2 * kGiB) && step(300 * kMiB) && step(300 * kMiB));
   EXPECT_FALSE(step(1500 * kMiB));
   EXPECT_EQ(verdict(), "outlier");
-  EXPECT_THAT(tessalloc_last_error(), HasSubstr("the usual one 400.00 MiB"));
+  EXPECT_EQ(format_size(refusal().usual_bytes), "400.00 MiB");
   EXPECT_THAT(warnings, IsEmpty());
+}
+
+TEST_F(Training, AnErrorsTextFindsItsOwnRecordAndOnlyTheLatestVerdictIsInTheStatistics) {
+  begin();
+  std::vector<std::string> texts;
+  for (const size_t request : {2 * kGiB, 3 * kGiB, 2 * kGiB}) {
+    EXPECT_FALSE(keep(request));
+    texts.emplace_back(tessalloc_last_error());
+  }
+  tessalloc_situation found;
+  for (size_t i = 0; i < texts.size(); ++i) {
+    tessalloc_find_refusal(allocator, (texts[i] + "\nand more").c_str(), &found, nullptr, 0);
+    EXPECT_EQ(found.refusal, i + 1);
+    EXPECT_EQ(found.request.bytes, i == 1 ? 3 * kGiB : 2 * kGiB);
+  }
+  const std::string opening = texts[2].substr(0, found.opening_length);
+  tessalloc_find_refusal(allocator, opening.c_str(), &found, nullptr, 0);
+  EXPECT_EQ(found.refusal, 0U);
+
+  EXPECT_EQ(tessalloc_settle_refusal(allocator, 0, 2, TESSALLOC_GROWTH), TESSALLOC_OK);
+  EXPECT_EQ(stats().verdict, TESSALLOC_TOO_LARGE);
+  EXPECT_EQ(tessalloc_settle_refusal(allocator, 0, 3, TESSALLOC_RETAINED), TESSALLOC_OK);
+  EXPECT_EQ(stats().verdict, TESSALLOC_RETAINED);
+  EXPECT_EQ(tessalloc_settle_refusal(allocator, 0, 4, TESSALLOC_GROWTH),
+            TESSALLOC_INVALID_ARGUMENT);
+  EXPECT_EQ(refusal().refusal, 0U);
 }
 
 TEST_F(Training, TheAdvisedCapacityAndSpillDoServeTheRequest) {
@@ -273,10 +305,9 @@ TEST_F(Training, TheAdvisedCapacityAndSpillDoServeTheRequest) {
       return keep(request);
     };
     ASSERT_FALSE(fill_and_ask(kGiB, ""));
-    const std::string message = tessalloc_last_error();
-    const size_t capacity = parse_size(clause_after("A capacity of ", message));
-    EXPECT_TRUE(fill_and_ask(capacity, "")) << message;
-    EXPECT_TRUE(fill_and_ask(kGiB, clause_after("or TESSALLOC_CONF=", message))) << message;
+    const size_t capacity = refusal().enough_bytes, spill = refusal().enough_spill_bytes;
+    EXPECT_TRUE(fill_and_ask(capacity, "")) << request;
+    EXPECT_TRUE(fill_and_ask(kGiB, "spill:" + std::to_string(spill))) << request;
     EXPECT_THAT(warnings, ElementsAre(HasSubstr("spill")));
     EXPECT_LE(capacity, kGiB + request + 20 * kMiB);
   }

@@ -39,7 +39,7 @@ SOURCE = """
     thread = threading.Thread(target=work)
     thread.start()
     thread.join()
-    (stack,) = {block.stack for block in scene.Scene(scene.Copy(allocator, 0, False)).blocks}
+    (stack,) = {block.stack for block in scene.Scene(scene.Copy(allocator, 0)).blocks}
     assert stack.module == id(module)
     print(*(f"{frame.function}:{frame.line}" for frame in stack.frames if frame.file == __file__))
 

@@ -98,7 +98,8 @@ def test_one_engine_maps_and_one_file_loads_the_driver():
 
 def test_locks_are_held_by_scope():
     # The guards themselves, and the handlers that hold a lock across a fork.
-    allowed = ["paddle_ext/fork_safe_mutex.h", "process.cpp", "support/mutex.h"]
+    allowed = ["paddle_ext/fork_safe_mutex.h", "process.cpp"]
+    allowed += ["support/device_locks.h", "support/mutex.h"]
     assert files_that_hold(r"\.unlock\(\)", CORE, ROOT / "paddle_ext") == allowed
 
 

@@ -97,13 +97,6 @@ typedef struct tessalloc_hooks {
 TESSALLOC_API tessalloc_status tessalloc_set_hooks(tessalloc_allocator* allocator,
                                                    const tessalloc_hooks* hooks);
 
-/* Describes a framework's functions by words in their exported names, in two lists that end in
- * NULL. A request does not spill if the innermost described function on its stack is `optional`,
- * as one that asks for a workspace and catches the refusal is. */
-TESSALLOC_API tessalloc_status tessalloc_describe_callers(tessalloc_allocator* allocator,
-                                                          const char* const* optional,
-                                                          const char* const* needed);
-
 #ifdef __cplusplus
 }
 #endif

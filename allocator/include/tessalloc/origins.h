@@ -81,16 +81,44 @@ typedef struct tessalloc_situation {
   uint64_t available_bytes, other_bytes; /* what the job can have, and what others hold */
   uint64_t shortfall_bytes, sample_bytes;
   uint64_t allocations, steps;
-  uint64_t verdict;
   uint64_t blocks; /* how many there are to copy */
+  uint64_t device, epochs;
+  /* The rest are zero unless a request was refused. */
+  uint64_t refusal;                 /* its number on the device, from 1 */
+  uint64_t verdict;                 /* by sizes and steps alone */
+  uint64_t need_bytes, usual_bytes; /* of this step so far, and of the usual one */
+  uint64_t floor_bytes;             /* live when the step began */
+  uint64_t newcomer_bytes;          /* what others have taken since, if that decided the verdict */
+  uint64_t pile_bytes, pile_steps;  /* the rise that was found to be growth */
+  uint64_t pile_blocks, pile_block_bytes; /* most of that, or zeros if blocks are getting larger */
+  uint64_t enough_bytes,
+      is_limited;              /* the capacity, or else the limit, that would have served it */
+  uint64_t enough_spill_bytes; /* the budget that would have, or 0 */
+  uint64_t offloads;
+  /* In bytes, of the error's text: the part without the number and the verdict, and the whole. */
+  uint64_t opening_length, message_length;
+  char phase[72];
 } tessalloc_situation;
 
-/* Describes a device now, or with `at_refusal` as it was at its latest refusal since an interpreter
- * was set. It copies up to `room` live blocks. Of very many, tiny ones with no stack are left out.
- */
+/* Describes a device now, and copies up to `room` live blocks. Of very many, tiny ones with no
+ * stack are left out. */
 TESSALLOC_API tessalloc_status tessalloc_get_situation(tessalloc_allocator* allocator, int device,
-                                                       int at_refusal, tessalloc_situation* out,
+                                                       tessalloc_situation* out,
                                                        tessalloc_live_block* blocks, size_t room);
+
+/* The same for the moment of the refusal whose error `message` begins with. It gives zeros if that
+ * is not among a device's last 16, and no blocks unless an interpreter was set. */
+TESSALLOC_API tessalloc_status tessalloc_find_refusal(tessalloc_allocator* allocator,
+                                                      const char* message, tessalloc_situation* out,
+                                                      tessalloc_live_block* blocks, size_t room);
+
+/* The figures that go with tessalloc_last_error, or zeros if that was no refusal. */
+TESSALLOC_API const tessalloc_situation* tessalloc_last_refusal(void);
+
+/* Tells the verdict that the user was shown. The statistics and the trace then give it too. */
+TESSALLOC_API tessalloc_status tessalloc_settle_refusal(tessalloc_allocator* allocator, int device,
+                                                        uint64_t refusal,
+                                                        tessalloc_verdict verdict);
 
 /* A stack's text is the address of its innermost module, or 0, and then the numbers of its frames
  * from the innermost, all in decimal with blanks between. A frame's is its line, its function and

@@ -49,7 +49,8 @@ typedef enum tessalloc_verdict {
   TESSALLOC_TOO_LARGE = 3,
   TESSALLOC_EXTERNAL = 4,
   TESSALLOC_FRAGMENTATION = 5,
-  TESSALLOC_UNDECIDED = 6
+  TESSALLOC_UNDECIDED = 6,
+  TESSALLOC_RETAINED = 7 /* only an adapter can find this */
 } tessalloc_verdict;
 
 /* Fields are only ever appended; functions that fill it take the caller's sizeof. */

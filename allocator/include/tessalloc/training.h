@@ -27,14 +27,6 @@ TESSALLOC_API tessalloc_status tessalloc_set_phase(tessalloc_allocator* allocato
 TESSALLOC_API tessalloc_status tessalloc_return_spilled(tessalloc_allocator* allocator,
                                                         int exclusive);
 
-/* The same, but it waits for nothing, and moves them only if the device is idle and the kernel
- * shows that no other thread can run. Non-zero `vouched` promises that for the `count` threads
- * whose kernel ids are given, as holding Python's GIL can; with zero nothing moves. */
-TESSALLOC_API tessalloc_status tessalloc_return_spilled_if_safe(tessalloc_allocator* allocator,
-                                                                int vouched,
-                                                                const uint64_t* threads,
-                                                                size_t count);
-
 /* One device's figures since its first use, which no reset changes. */
 typedef struct tessalloc_lifetime {
   int64_t capacity_bytes; /* the device's size, or its limit if that is lower */

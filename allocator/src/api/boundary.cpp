@@ -5,11 +5,14 @@
 #include <exception>
 #include <string>
 
+#include "insight/refusal_log.h"
+
 namespace tessalloc {
 namespace {
 
 // Fixed, so that reporting cannot itself fail, even while the thread is ending.
 thread_local std::array<char, 2048> last_error = {};
+thread_local tessalloc_situation last_refusal = {};
 
 tessalloc_status keep(tessalloc_status status, const char* message) {
   static_cast<void>(std::snprintf(last_error.data(), last_error.size(), "%s", message));
@@ -19,8 +22,12 @@ tessalloc_status keep(tessalloc_status status, const char* message) {
 }  // namespace
 
 tessalloc_status report_current_exception() noexcept {
+  last_refusal = {};
   try {
     throw;
+  } catch (const Refused& error) {
+    last_refusal = error.figures();
+    return keep(error.status(), error.what());
   } catch (const Error& error) {
     return keep(error.status(), error.what());
   } catch (const std::exception& error) {
@@ -35,3 +42,5 @@ void reject_null(const char* name) {
 }  // namespace tessalloc
 
 const char* tessalloc_last_error() { return tessalloc::last_error.data(); }
+
+const tessalloc_situation* tessalloc_last_refusal() { return &tessalloc::last_refusal; }

@@ -30,16 +30,3 @@ tessalloc_status tessalloc_locate(tessalloc_allocator* allocator, void* pointer,
 tessalloc_status tessalloc_set_hooks(tessalloc_allocator* allocator, const tessalloc_hooks* hooks) {
   return unless_abandoned(allocator, [&] { allocator->hooks().set(required(hooks, "hooks")); });
 }
-
-tessalloc_status tessalloc_describe_callers(tessalloc_allocator* allocator,
-                                            const char* const* optional,
-                                            const char* const* needed) {
-  const auto listed = [](const char* const* words) {
-    std::vector<std::string> all;
-    for (; words && *words; ++words) all.emplace_back(*words);
-    return all;
-  };
-  return unless_abandoned(allocator, [&] {
-    allocator->hooks().set_caller_words({listed(optional), listed(needed)});
-  });
-}

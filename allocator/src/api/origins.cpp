@@ -8,6 +8,18 @@
 
 using namespace tessalloc;
 
+namespace {
+
+void copy(const Situation& situation, tessalloc_situation* out, tessalloc_live_block* blocks,
+          size_t room) {
+  required(out, "out") = situation.figures;
+  if (room == 0) return;
+  std::copy_n(situation.blocks.begin(), std::min(room, situation.blocks.size()),
+              &required(blocks, "blocks"));
+}
+
+}  // namespace
+
 tessalloc_status tessalloc_set_interpreter(tessalloc_allocator* allocator,
                                            const tessalloc_interpreter* interpreter) {
   return unless_abandoned(allocator, [&] { allocator->hooks().set_interpreter(interpreter); });
@@ -18,7 +30,7 @@ tessalloc_status tessalloc_collect_cycles(tessalloc_allocator* allocator, int de
   if (freed) *freed = 0;
   return if_open(allocator, device, [&](Device& open) {
     required(freed, "freed") =
-        only_if_short ? open.cycles().at_safe_point() : open.cycles().collect();
+        only_if_short ? open.insight().cycles.at_safe_point() : open.insight().cycles.collect();
   });
 }
 
@@ -27,7 +39,7 @@ const char* tessalloc_take_warning(tessalloc_allocator* allocator, int* device) 
   unless_abandoned(allocator, [&] {
     checked(allocator).any_device([&](Device& open) {
       required(device, "device") = open.index();
-      text = open.steps().take_warning();
+      text = open.insight().history.take_warning();
       return !text.empty();
     });
   });
@@ -38,21 +50,34 @@ const char* tessalloc_take_warning(tessalloc_allocator* allocator, int* device) 
 }
 
 tessalloc_status tessalloc_withdraw_warning(tessalloc_allocator* allocator, int device) {
-  return if_open(allocator, device, [](Device& open) { open.steps().withdraw_warning(); });
+  return if_open(allocator, device,
+                 [](Device& open) { open.insight().history.withdraw_warning(); });
 }
 
-tessalloc_status tessalloc_get_situation(tessalloc_allocator* allocator, int device, int at_refusal,
+tessalloc_status tessalloc_get_situation(tessalloc_allocator* allocator, int device,
                                          tessalloc_situation* out, tessalloc_live_block* blocks,
                                          size_t room) {
   if (out) *out = {};
-  return if_open(allocator, device, [&](Device& open) {
-    const auto situation = at_refusal ? open.refusals().at_latest() : open.refusals().now();
-    if (!situation) return;
-    required(out, "out") = situation->figures;
-    if (room == 0) return;
-    std::copy_n(situation->blocks.begin(), std::min(room, situation->blocks.size()),
-                &required(blocks, "blocks"));
+  return if_open(allocator, device,
+                 [&](Device& open) { copy(open.refusals().now(), out, blocks, room); });
+}
+
+tessalloc_status tessalloc_find_refusal(tessalloc_allocator* allocator, const char* message,
+                                        tessalloc_situation* out, tessalloc_live_block* blocks,
+                                        size_t room) {
+  if (out) *out = {};
+  return unless_abandoned(allocator, [&] {
+    allocator->for_each_device([&](Device& open) {
+      if (const auto record = open.insight().refusals.find(&required(message, "message")))
+        copy(*record, out, blocks, room);
+    });
   });
+}
+
+tessalloc_status tessalloc_settle_refusal(tessalloc_allocator* allocator, int device,
+                                          uint64_t refusal, tessalloc_verdict verdict) {
+  return if_open(allocator, device,
+                 [&](Device& open) { open.insight().refusals.settle(refusal, verdict); });
 }
 
 tessalloc_status tessalloc_get_text(tessalloc_allocator* allocator, int device, uint64_t number,
@@ -61,7 +86,7 @@ tessalloc_status tessalloc_get_text(tessalloc_allocator* allocator, int device, 
   text.clear();
   const tessalloc_status status = if_open(allocator, device, [&](Device& open) {
     required(out, "out");
-    text = open.refusals().text(number);
+    text = open.insight().recorder.text(number);
   });
   if (out) *out = text.c_str();
   return status;
@@ -69,5 +94,5 @@ tessalloc_status tessalloc_get_text(tessalloc_allocator* allocator, int device, 
 
 tessalloc_status tessalloc_remark(tessalloc_allocator* allocator, int device, const char* text) {
   return if_open(allocator, device,
-                 [&](Device& open) { open.refusals().remark(&required(text, "text")); });
+                 [&](Device& open) { open.insight().recorder.remark(&required(text, "text")); });
 }

@@ -44,13 +44,13 @@ class Replay {
         end_step();
         break;
       case TESSALLOC_EVENT_EVAL:
-        device_.steps().set_phase("eval");
+        device_.insight().history.set_phase("eval");
         break;
       case TESSALLOC_EVENT_EPOCH:
         device_.steps().end_epoch();
         [[fallthrough]];
       case TESSALLOC_EVENT_TRAIN:
-        device_.steps().set_phase("train");
+        device_.insight().history.set_phase("train");
         break;
       default:
         throw Error(TESSALLOC_INVALID_ARGUMENT, "unknown event kind " + std::to_string(event.kind));
@@ -60,12 +60,10 @@ class Replay {
  private:
   void end_step() {
     driver_.end_step();
-    device_.steps().set_phase("train");
+    device_.insight().history.set_phase("train");
     const auto left = static_cast<double>(--steps_left_);
     const double fraction = epoch_steps_ ? 1 - left / static_cast<double>(epoch_steps_) : 0;
-    if (device_.steps().end_step(fraction) == 0) return;
-    device_.spill().bring_back(
-        {[] { return true; }, false, [&](int) -> PendingWork& { return device_.work(); }});
+    device_.steps().end_step(fraction);
   }
 
   void measure_epoch(const tessalloc_event* event, const tessalloc_event* end) {

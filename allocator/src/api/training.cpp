@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "api/handle.h"
-#include "os/other_threads.h"
 
 using namespace tessalloc;
 
@@ -12,14 +11,6 @@ namespace {
 template <class Action>
 tessalloc_status on_each_device(tessalloc_allocator* allocator, Action&& action) {
   return guarded([&] { checked(allocator).for_each_device(action); });
-}
-
-tessalloc_status return_on_terms(tessalloc_allocator* allocator,
-                                 const std::function<bool()>& is_exclusive, bool may_wait) {
-  const auto work_of = [&](int index) -> PendingWork& { return allocator->device(index).work(); };
-  return on_each_device(allocator, [&](Device& device) {
-    device.spill().bring_back({is_exclusive, may_wait, work_of});
-  });
 }
 
 }  // namespace
@@ -55,21 +46,9 @@ tessalloc_status tessalloc_set_phase(tessalloc_allocator* allocator, const char*
 }
 
 tessalloc_status tessalloc_return_spilled(tessalloc_allocator* allocator, int exclusive) {
-  return return_on_terms(
-      allocator, [&] { return exclusive != 0; }, true);
-}
-
-tessalloc_status tessalloc_return_spilled_if_safe(tessalloc_allocator* allocator, int vouched,
-                                                  const uint64_t* threads, size_t count) {
-  return return_on_terms(
-      allocator,
-      [&] {
-        if (count > 0) required(threads, "threads");
-        std::vector<uint64_t> harmless(threads, threads + count);
-        harmless.push_back(allocator->clock().thread_id());  // which gives the device no work
-        return vouched != 0 && os::other_threads_are_stopped(harmless);
-      },
-      false);
+  const auto work_of = [&](int index) -> PendingWork& { return allocator->device(index).work(); };
+  return on_each_device(
+      allocator, [&](Device& device) { device.spill().bring_back(exclusive != 0, work_of); });
 }
 
 tessalloc_status tessalloc_get_lifetime(tessalloc_allocator* allocator, int device,

@@ -3,7 +3,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "origins/origins.h"
 #include "streams/stream.h"
 #include "support/gauge.h"
 #include "support/units.h"
@@ -48,6 +47,13 @@ class Heap;
 struct Segment;
 struct Slab;
 struct StreamUse;
+
+// When and where a block was allocated. The fields are those of tessalloc_live_block.
+struct Birth {
+  static constexpr int kLevelShift = 12;
+
+  uint32_t stack = 0, step = 0, level = 0, flags = 0;
+};
 
 // A stretch of a segment, or a cell of a slab.
 struct Block {

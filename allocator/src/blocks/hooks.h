@@ -2,20 +2,12 @@
 
 #include <atomic>
 #include <list>
-#include <string>
-#include <utility>
-#include <vector>
 
 #include "support/mutex.h"
 #include "tessalloc/inspect.h"
 #include "tessalloc/origins.h"
 
 namespace tessalloc {
-
-// See tessalloc_describe_callers.
-struct CallerWords {
-  std::vector<std::string> optional, needed;
-};
 
 // What an adapter has told the allocator, for all devices. It may change at any time.
 class Hooks {
@@ -44,15 +36,6 @@ class Hooks {
     return interpreter_.load(std::memory_order_acquire);
   }
 
-  void set_caller_words(CallerWords words) {
-    const MutexGuard guard(mutex_);
-    caller_words_ = std::move(words);
-  }
-  CallerWords caller_words() const {
-    const MutexGuard guard(mutex_);
-    return caller_words_;
-  }
-
  private:
   std::atomic<const tessalloc_hooks*> observing_{nullptr};
   std::atomic<const tessalloc_hooks*> current_{nullptr};
@@ -60,7 +43,6 @@ class Hooks {
   mutable Mutex mutex_;
   std::list<tessalloc_hooks> all_ever_set_ GUARDED_BY(mutex_);  // earlier ones may still be running
   std::list<tessalloc_interpreter> interpreters_ GUARDED_BY(mutex_);
-  CallerWords caller_words_ GUARDED_BY(mutex_);
 };
 
 }  // namespace tessalloc

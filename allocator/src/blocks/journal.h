@@ -1,25 +1,27 @@
+// Note [Observers]
+// Other threads spin while one has the block lock. So inside it the allocator only notes an event,
+// or picks a block whose stack is wanted. The same thread tells the observer as it leaves the lock,
+// and only then are Python's frames read and the trace written. The block is not yet the program's,
+// and the event is in the file before the call returns.
 #pragma once
 
-#include <memory>
-#include <utility>
-
+#include "blocks/block.h"
+#include "blocks/events.h"
 #include "blocks/hooks.h"
-#include "origins/origins.h"
-#include "streams/stream.h"
-#include "trace/trace_writer.h"
+#include "blocks/sampler.h"
 
 namespace tessalloc {
 
-// Passes one device's changes on to the observing hook and to the trace, and notes the Python
-// stacks that they come from.
+// Notes one device's changes for its observer, and passes them on to the adapter's `observe` hook.
 class Journal {
  public:
-  Journal(int device, const Hooks& hooks, size_t device_bytes)
-      : hooks_(hooks), device_(device), origins_(device_bytes) {}
+  Journal(int device, BlockLock& lock, const Hooks& hooks, size_t device_bytes)
+      : lock_(lock), hooks_(hooks), device_(device), sampler_(device_bytes) {}
 
-  // Only before the first request.
-  void start_trace(std::unique_ptr<TraceWriter> writer) REQUIRES(block_lock) {
-    writer_ = std::move(writer);
+  // Only before the first request. `events` is null unless the observer wants them.
+  void set_observer(Observer& observer, EventRing* events) REQUIRES(block_lock) {
+    observer_ = &observer;
+    events_ = events;
   }
 
   bool observed() const { return hooks_.observing() != nullptr; }
@@ -39,47 +41,44 @@ class Journal {
     hooks->observe(hooks->context, &change);
   }
 
-  void trace(TraceWriter::Kind kind, uint64_t number = 0, uint64_t tag = 0) const
-      REQUIRES(block_lock) {
-    if (writer_) writer_->write(kind, number, tag);
+  void note(Event::Kind kind, uint64_t number = 0, uint64_t tag = 0) REQUIRES(block_lock) {
+    if (!events_) return;
+    events_->push({kind, number, tag});
+    lock_.tell_on_leaving(*observer_);
   }
-  // Returns the block's place among the allocations.
-  uint64_t trace_allocation(size_t bytes, const Stream& stream) REQUIRES(block_lock) {
-    if (writer_) writer_->write_allocation(bytes, stream.index());
-    return allocations_++;
+
+  // `live` includes the block.
+  void note_allocation(Block& block, size_t live) REQUIRES(block_lock) {
+    note(Event::kAllocate, block.requested, block.mark.stream->index());
+    block.number = allocations_++;
+    if (!hooks_.interpreter()) return;
+    block.birth = {0, static_cast<uint32_t>(steps_)};
+    if (const auto flags = sampler_.choose(block.size, live, events_ != nullptr)) {
+      block.birth.level = static_cast<uint32_t>(live >> Birth::kLevelShift);
+      block.birth.flags = *flags;
+      lock_.tell_on_leaving(*observer_, &block);
+    }
   }
+
+  void note_step(size_t live) REQUIRES(block_lock) {
+    ++steps_;
+    sampler_.end_step(live);
+    note(Event::kStep);
+  }
+
   uint64_t allocations() const REQUIRES(block_lock) { return allocations_; }
-  void trace_step(size_t live) REQUIRES(block_lock) {
-    origins_.end_step(live);
-    if (writer_) writer_->write_time();
-    trace(TraceWriter::kStep);
-  }
-  void trace_remark(const std::string& text) const REQUIRES(block_lock) {
-    if (writer_) writer_->write_text(TraceWriter::kEndOfRemark, text);
-  }
-
-  int device() const { return device_; }
-  const tessalloc_interpreter* interpreter() const { return hooks_.interpreter(); }
-  const Origins& origins() const REQUIRES(block_lock) { return origins_; }
-  // Of the block that has just been traced. `live` includes it.
-  void note_birth(Birth& birth, size_t size, size_t live) REQUIRES(block_lock) {
-    if (const auto* python = interpreter())
-      birth = origins_.sample(*python, size, live, writer_.get());
-  }
-  Birth note_refused(const tessalloc_interpreter& python, size_t size) REQUIRES(block_lock) {
-    const Birth birth = origins_.peek(python, size, writer_.get());
-    trace(TraceWriter::kDetail, birth.stack, TraceWriter::kStackOfRefusal);
-    return birth;
-  }
-
+  uint64_t steps() const REQUIRES(block_lock) { return steps_; }
+  size_t sample_bytes() const REQUIRES(block_lock) { return sampler_.sample_bytes(); }
   int64_t next_serial() REQUIRES(block_lock) { return serials_++; }
 
  private:
+  BlockLock& lock_;
   const Hooks& hooks_;
   int device_;
-  std::unique_ptr<TraceWriter> writer_ GUARDED_BY(block_lock);
-  Origins origins_ GUARDED_BY(block_lock);
-  uint64_t allocations_ GUARDED_BY(block_lock) = 0;
+  Observer* observer_ GUARDED_BY(block_lock) = nullptr;
+  EventRing* events_ GUARDED_BY(block_lock) = nullptr;
+  Sampler sampler_ GUARDED_BY(block_lock);
+  uint64_t allocations_ GUARDED_BY(block_lock) = 0, steps_ GUARDED_BY(block_lock) = 0;
   int64_t serials_ GUARDED_BY(block_lock) = 0;
 };
 

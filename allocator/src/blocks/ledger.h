@@ -35,9 +35,8 @@ class Ledger {
     requested_bytes_.add(range, bytes);
     recent_peak_ = std::max(recent_peak_, common_bytes());
     demand_peak_ = std::max(demand_peak_, allocated_bytes() + away_bytes_);
-    block->number = journal_.trace_allocation(bytes, *block->mark.stream);
+    journal_.note_allocation(*block, allocated_bytes());
     if (journal_.observed()) report(TESSALLOC_ALLOCATED, *block);
-    journal_.note_birth(block->birth, size, allocated_bytes());
     return block->address;
   }
 
@@ -63,7 +62,7 @@ class Ledger {
     allocated_blocks_.remove(range, 1);
     allocated_bytes_.remove(range, block->size);
     block->mark = block->mark.stream->mark();
-    journal_.trace(TraceWriter::kFree, block->number);
+    journal_.note(Event::kFree, block->number);
     if (journal_.observed()) report(TESSALLOC_FREE_REQUESTED, *block);
     if (block->uses) DeferredFrees::mark_uses(block);
     return block;
@@ -76,7 +75,7 @@ class Ledger {
 
   void record_use(Block* block, Stream& user) REQUIRES(block_lock) {
     deferred_.record_use(block, user);
-    journal_.trace(TraceWriter::kRecordStream, block->number, user.index());
+    journal_.note(Event::kRecordStream, block->number, user.index());
   }
   void forget_uses(Block* block) REQUIRES(block_lock) { deferred_.forget_uses(block); }
   const DeferredFrees& deferred() const { return deferred_; }
@@ -93,23 +92,16 @@ class Ledger {
   // The peak of common bytes that the cache may grow for. The user's resets do not change it.
   size_t provided_peak() const { return std::max(provided_peak_, recent_peak_); }
   void provide_for(size_t peak) {
-    look_peak_ = std::max(look_peak_, recent_peak_);
-    safe_point_peak_ = std::max(safe_point_peak_, recent_peak_);
-    step_peak_ = std::max(step_peak_, std::exchange(recent_peak_, common_bytes()));
+    for (size_t& of_period : peaks_) of_period = std::max(of_period, recent_peak_);
+    recent_peak_ = common_bytes();
     provided_peak_ = peak;
   }
-  size_t take_step_peak() {
+  // Each kind of period has its own peak of common bytes, and ends when that is taken.
+  enum Period : uint8_t { kStep, kLook, kSafePoint, kPeriods };
+  size_t peak_in(Period period) const { return std::max(peaks_[period], recent_peak_); }
+  size_t take_peak(Period period) {
     provide_for(provided_peak());
-    return std::exchange(step_peak_, 0);
-  }
-  size_t take_look_peak() {
-    provide_for(provided_peak());
-    return std::exchange(look_peak_, 0);
-  }
-
-  size_t take_safe_point_peak() {
-    provide_for(provided_peak());
-    return std::exchange(safe_point_peak_, 0) + private_bytes_;
+    return std::exchange(peaks_[period], 0);
   }
 
   // Before each block is handed out, so that `may_be_in_graph` can tell which are younger.
@@ -136,6 +128,7 @@ class Ledger {
   size_t active_bytes() const { return active_bytes_.current(); }
   size_t allocation_turnover() const { return allocated_blocks_.turnover(); }
   size_t byte_turnover() const { return allocated_bytes_.turnover(); }
+  size_t private_bytes() const { return private_bytes_; }
   // Active outside private pools.
   size_t common_bytes() const { return active_bytes_.current() - private_bytes_; }
 
@@ -171,11 +164,9 @@ class Ledger {
   size_t away_bytes_ = 0, demand_peak_ = 0;
   size_t idle_loan_size_ = 0;
   size_t private_bytes_ = 0;
-  size_t recent_peak_ = 0;  // counts towards each of the next four
+  size_t recent_peak_ = 0;  // counts towards the next two
   size_t provided_peak_ = 0;
-  size_t step_peak_ = 0;
-  size_t look_peak_ = 0;
-  size_t safe_point_peak_ = 0;
+  std::array<size_t, kPeriods> peaks_ = {};
   uint64_t captures_begun_ = 0, first_after_captures_ = 0;
 };
 

@@ -3,7 +3,6 @@
 #include <optional>
 
 #include "device/release.h"
-#include "sharing/exports.h"
 
 namespace tessalloc {
 
@@ -15,16 +14,8 @@ struct Exported {
 // Opens a device's memory to other devices, processes and network cards, and maps that of others.
 class Access {
  public:
-  Access(DeviceLocks& locks, Ledger& ledger, Mapper& mapper, CommonMemory& memory, Exports& exports,
-         Imports& imports, Release& release, bool is_exportable)
-      : locks_(locks),
-        ledger_(ledger),
-        mapper_(mapper),
-        memory_(memory),
-        exports_(exports),
-        imports_(imports),
-        release_(release),
-        is_exportable_(is_exportable) {}
+  Access(Blocks& blocks, Backing& backing, Release& release, bool is_exportable)
+      : blocks_(blocks), backing_(backing), release_(release), is_exportable_(is_exportable) {}
 
   void allow_peer(int peer) EXCLUDES(growth_lock, block_lock);
   bool is_mapped(Address address) EXCLUDES(growth_lock, block_lock);
@@ -36,18 +27,14 @@ class Access {
   void close_import(Address base) EXCLUDES(growth_lock, block_lock);
 
   // In the child of a fork, where the socket would take calls that nobody answers.
-  void stop_listening() { exports_.stop_listening(); }
+  void stop_listening() { backing_.exports.stop_listening(); }
 
  private:
   // Returns the block's size, or 0 if there is none.
   size_t mark_exported(Address address) EXCLUDES(block_lock);
 
-  DeviceLocks& locks_;
-  Ledger& ledger_ GUARDED_BY(block_lock);
-  Mapper& mapper_;
-  CommonMemory& memory_;
-  Exports& exports_;
-  Imports& imports_;
+  Blocks& blocks_;
+  Backing& backing_;
   Release& release_;
   const bool is_exportable_;
 };

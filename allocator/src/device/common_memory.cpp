@@ -4,8 +4,8 @@ namespace tessalloc {
 
 Paging* CommonMemory::start_paging() {
   if (is_paged() && !paging_) {
-    paging_ = std::make_unique<Paging>(lock_, heaps_, streams_, mapper_, holdings_, tallies_,
-                                       granularity_, wanted_page_size_);
+    paging_ =
+        std::make_unique<Paging>(blocks_, mapper_, holdings_, granularity_, wanted_page_size_);
   }
   return paging();
 }
@@ -37,8 +37,8 @@ void CommonMemory::stop_remapping() {
   const bool was_paged = is_paged();
   mapper_.freeze();
   if (!was_paged) return;
-  const BlockGuard guard(lock_);
-  for (Heap& heap : heaps_) heap.close_holes();
+  const BlockGuard guard(blocks_.locks.blocks);
+  for (Heap& heap : blocks_.heaps) heap.close_holes();
 }
 
 }  // namespace tessalloc

@@ -2,6 +2,7 @@
 
 #include <memory>
 
+#include "blocks/blocks.h"
 #include "pages/host_pages.h"
 #include "pages/placement.h"
 #include "plain/plain_cache.h"
@@ -10,14 +11,16 @@ namespace tessalloc {
 
 // The common pages of one device, and the policies over them.
 struct Paging {
-  Paging(BlockLock& lock, CommonHeaps& common, StreamSet& streams, Mapper& mapper,
-         Holdings& holdings, Tallies& tallies, size_t granularity, size_t page_size)
+  Paging(Blocks& blocks, Mapper& mapper, Holdings& holdings, size_t granularity,
+         size_t page_size) NO_LOCK_ANALYSIS
       : sizes(holdings, granularity, page_size),
-        table(lock, mapper, holdings, tallies, sizes.granule()),
-        heaps(lock, common, streams, table, mapper, holdings.device_bytes()),
-        release(lock, table, heaps, sizes),
-        placement(lock, table, sizes, heaps, release, holdings),
-        on_host(lock, streams.home().driver, table, sizes, heaps, release, holdings, tallies) {}
+        table(blocks.locks.blocks, mapper, holdings, blocks.tallies, sizes.granule()),
+        heaps(blocks.locks.blocks, blocks.heaps, blocks.streams, table, mapper,
+              holdings.device_bytes()),
+        release(blocks.locks.blocks, table, heaps, sizes),
+        placement(blocks.locks.blocks, table, sizes, heaps, release, holdings),
+        on_host(blocks.locks.blocks, blocks.gpu.driver, table, sizes, heaps, release, holdings,
+                blocks.tallies) {}
 
   PageSizes sizes;
   PageTable table;
@@ -31,18 +34,14 @@ struct Paging {
 class CommonMemory {
  public:
   // `granularity` is the driver's, or 0 for plain segments.
-  CommonMemory(BlockLock& lock, CommonHeaps& heaps, StreamSet& streams, Mapper& mapper,
-               Holdings& holdings, Tallies& tallies, const PlainSource& source, size_t granularity,
-               size_t page_size)
-      : lock_(lock),
-        heaps_(heaps),
-        streams_(streams),
+  CommonMemory(Blocks& blocks, Mapper& mapper, Holdings& holdings, const PlainSource& source,
+               size_t granularity, size_t page_size) NO_LOCK_ANALYSIS
+      : blocks_(blocks),
         mapper_(mapper),
         holdings_(holdings),
-        tallies_(tallies),
         granularity_(granularity),
         wanted_page_size_(page_size),
-        plain_(lock, heaps, holdings, source) {}
+        plain_(blocks.locks.blocks, blocks.heaps, holdings, source) {}
 
   // A taken block that is ready for the request's stream, or null. Throws on a driver failure.
   Block* supply(const Request& request) REQUIRES(growth_lock) EXCLUDES(block_lock);
@@ -56,10 +55,10 @@ class CommonMemory {
   size_t spare_bytes() const REQUIRES(growth_lock);
 
   size_t remapped_bytes() const {
-    return static_cast<size_t>(tallies_.lifetime(Tallies::kRemappedBytes));
+    return static_cast<size_t>(blocks_.tallies.lifetime(Tallies::kRemappedBytes));
   }
   size_t remapped_pages() const {
-    return static_cast<size_t>(tallies_.lifetime(Tallies::kRemappedPages));
+    return static_cast<size_t>(blocks_.tallies.lifetime(Tallies::kRemappedPages));
   }
 
   bool is_paged() const REQUIRES(growth_lock) { return granularity_ > 0 && !mapper_.is_frozen(); }
@@ -72,12 +71,9 @@ class CommonMemory {
   // As `paging`, but chooses the usual page size if need be. That waits until the limit is known.
   Paging* start_paging() REQUIRES(growth_lock);
 
-  BlockLock& lock_;
-  CommonHeaps& heaps_;
-  StreamSet& streams_;
+  Blocks& blocks_;
   Mapper& mapper_;
   Holdings& holdings_;
-  Tallies& tallies_;
   const size_t granularity_;
   const size_t wanted_page_size_;  // 0 chooses by the device's size
   std::unique_ptr<Paging> paging_ GUARDED_BY(growth_lock);

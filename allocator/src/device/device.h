@@ -7,7 +7,7 @@
 #include "device/inspector.h"
 #include "device/pool_calls.h"
 #include "device/requests.h"
-#include "settings/settings.h"
+#include "device/steps.h"
 
 namespace tessalloc {
 
@@ -17,20 +17,23 @@ class Device {
  public:
   Device(int index, Gpu& gpu, const Hooks& hooks, const Settings& settings);
 
-  int index() const { return index_; }
+  int index() const { return blocks_.device; }
   bool is_paged() const { return traits_.granularity != 0; }
 
   // Call these two before the first request, if at all.
-  void start_trace(const std::string& path, uint64_t run);
-  void check_spill() { spill_.check(gpu_.driver, traits_.granularity); }
+  void start_trace(const std::string& path, uint64_t run) {
+    insight_.recorder.start_trace(path, run, traits_.total_bytes);
+  }
+  void check_spill() { spill_.check(blocks_.gpu.driver, traits_.granularity); }
 
-  void set_limit(size_t bytes) { holdings_.set_limit(bytes); }
-  HostBudgets& budgets() { return budgets_; }
+  void set_limit(size_t bytes) { backing_.holdings.set_limit(bytes); }
+  HostBudgets& budgets() { return backing_.budgets; }
 
-  Gpu& gpu() { return gpu_; }
-  DeviceWarnings& warnings() { return warnings_; }
-  PendingWork& work() { return work_; }
-  const Holdings& holdings() const { return holdings_; }
+  const DeviceLocks& locks() const { return blocks_.locks; }
+  Gpu& gpu() { return blocks_.gpu; }
+  DeviceWarnings& warnings() { return insight_.warnings; }
+  PendingWork& work() { return blocks_.work; }
+  const Holdings& holdings() const { return backing_.holdings; }
   Release& release() { return release_; }
   JobSteps& steps() { return steps_; }
   SpillPolicy& spill() { return spill_; }
@@ -40,48 +43,28 @@ class Device {
   Access& access() { return access_; }
   Inspector& inspector() { return inspector_; }
   Refusals& refusals() { return refusals_; }
-  CycleWatch& cycles() { return cycles_; }
+  Insight& insight() { return insight_; }
 
  private:
-  // The offloader is the one part that needs a later one, the supplier, which in turn needs it.
+  // The offloader is the one part that needs a later one: a tensor's return may be a miss.
   Supplies supplies();
 
-  const int index_;
-  Gpu& gpu_;
   const DeviceTraits traits_;
+  Blocks blocks_;
+  Backing backing_;
+  Insight insight_;
 
-  DeviceLocks locks_;
-  DeviceWarnings warnings_;
-  Tallies tallies_;
-  Journal journal_;
-  StreamSet streams_;
-  PendingWork work_;
-  CommonHeaps heaps_;
-  Arenas arenas_;
-  Ledger ledger_;
-
-  Holdings holdings_;
-  Mapper mapper_;
-  PlainSource plain_;
-  CommonMemory memory_;
-  PoolSet pools_;
-  ForeignCaptures foreign_;
-  Imports imports_;
-  Exports exports_;
-
-  Headroom headroom_;
   Reclaimer reclaimer_;
   PostponedRelease postponed_;
   Release release_;
-  HostBudgets budgets_;
-  Offloader offloader_;
-  JobSteps steps_;
   SpillPolicy spill_;
-  Refusals refusals_;
-  CycleWatch cycles_;
   Supplier supplier_;
+  Offloader offloader_;
+  Refusals refusals_;
+  Misses misses_;
 
   Requests requests_;
+  JobSteps steps_;
   PoolCalls pool_calls_;
   Access access_;
   Inspector inspector_;

@@ -64,9 +64,9 @@ std::vector<tessalloc_block_info> Inspector::active_blocks(tessalloc_pool only) 
                         block.mark.stream->handle(), state});
     };
   };
-  ledger_.for_each_live(adder(TESSALLOC_BLOCK_LIVE));
-  ledger_.deferred().for_each(adder(TESSALLOC_BLOCK_AWAITED));
-  pools_.for_each_held(adder(TESSALLOC_BLOCK_AWAITED));
+  blocks_.ledger.for_each_live(adder(TESSALLOC_BLOCK_LIVE));
+  blocks_.ledger.deferred().for_each(adder(TESSALLOC_BLOCK_AWAITED));
+  backing_.pools.for_each_held(adder(TESSALLOC_BLOCK_AWAITED));
   return blocks;
 }
 
@@ -74,17 +74,18 @@ std::vector<SegmentView> Inspector::snapshot(tessalloc_pool only) {
   std::vector<SegmentView> views;
   std::vector<tessalloc_block_info> active;
   {
-    const GrowthGuard growing(locks_.growth);  // so that no block is half backed
-    const BlockGuard guard(locks_.blocks);
-    size_t spare = memory_.spare_bytes();
-    pools_.for_each([&](PrivatePool& pool) REQUIRES(growth_lock, block_lock) {
+    const GrowthGuard growing(blocks_.locks.growth);  // so that no block is half backed
+    const BlockGuard guard(blocks_.locks.blocks);
+    size_t spare = backing_.common.spare_bytes();
+    backing_.pools.for_each([&](PrivatePool& pool) REQUIRES(growth_lock, block_lock) {
       spare += pool.stranded_bytes();
       if (!same(only, kNoPool) && !same(only, pool.id())) return;
-      for (const Heap& heap : pool.heaps()) add_segments(heap, device_, views);
+      for (const Heap& heap : pool.heaps()) add_segments(heap, blocks_.device, views);
     });
     if (same(only, kNoPool)) {
-      for (const Heap& heap : heaps_) add_segments(heap, device_, views);
-      if (spare > 0) views.push_back({{nullptr, spare, nullptr, kNoPool, 0, device_, 0, 1}, {}});
+      for (const Heap& heap : blocks_.heaps) add_segments(heap, blocks_.device, views);
+      if (spare > 0)
+        views.push_back({{nullptr, spare, nullptr, kNoPool, 0, blocks_.device, 0, 1}, {}});
     }
     active = active_blocks(only);
   }
@@ -93,8 +94,8 @@ std::vector<SegmentView> Inspector::snapshot(tessalloc_pool only) {
 }
 
 std::optional<tessalloc_location> Inspector::locate(Address address) {
-  const BlockGuard guard(locks_.blocks);
-  const Block* block = ledger_.find(address);
+  const BlockGuard guard(blocks_.locks.blocks);
+  const Block* block = blocks_.ledger.find(address);
   if (!block) return std::nullopt;
   const Segment& segment = segment_of(*block);
   const bool plain = segment.kind == Segment::kPlain;
@@ -104,13 +105,13 @@ std::optional<tessalloc_location> Inspector::locate(Address address) {
                             plain ? segment.size : 0,
                             block->mark.stream->handle(),
                             segment.owner->pool(),
-                            device_};
+                            blocks_.device};
 }
 
 std::vector<tessalloc_pool_info> Inspector::list_pools() {
   std::vector<tessalloc_pool_info> pools;
-  const BlockGuard guard(locks_.blocks);
-  pools_.for_each([&](PrivatePool& pool) REQUIRES(block_lock) {
+  const BlockGuard guard(blocks_.locks.blocks);
+  backing_.pools.for_each([&](PrivatePool& pool) REQUIRES(block_lock) {
     pool.reserved().read(
         pools.emplace_back(tessalloc_pool_info{pool.id(), pool.users, {}}).reserved_bytes);
   });
@@ -118,61 +119,62 @@ std::vector<tessalloc_pool_info> Inspector::list_pools() {
 }
 
 size_t Inspector::largest_available() {
-  const GrowthGuard growing(locks_.growth);
-  return memory_.largest_available();
+  const GrowthGuard growing(blocks_.locks.growth);
+  return backing_.common.largest_available();
 }
 
 tessalloc_stats Inspector::stats() {
-  const BlockGuard guard(locks_.blocks);
   tessalloc_stats out = {};
-  ledger_.read(out);
-  holdings_.read(out);
-  out.driver_calls = tallies_[Tallies::kDriverCalls];
-  out.remapped_bytes = tallies_[Tallies::kRemappedBytes];
-  out.unmapped_bytes = tallies_[Tallies::kUnmappedBytes];
-  out.host_waits = tallies_[Tallies::kHostWaits];
-  out.device_syncs = tallies_[Tallies::kDeviceSyncs];
-  out.cache_flushes = tallies_[Tallies::kCacheFlushes];
-  out.ooms = tallies_[Tallies::kOoms];
-  out.spills = tallies_[Tallies::kSpills];
-  out.returned_bytes = tallies_[Tallies::kReturnedBytes];
-  out.released_bytes = tallies_[Tallies::kReleasedBytes];
-  out.steps = static_cast<int64_t>(steps_.timeline().steps());
-  out.epochs = static_cast<int64_t>(steps_.timeline().epochs());
-  out.verdict = refusals_.latest_verdict();
+  out.epochs = static_cast<int64_t>(insight_.history.epochs());
+  const BlockGuard guard(blocks_.locks.blocks);
+  blocks_.ledger.read(out);
+  backing_.holdings.read(out);
+  out.driver_calls = blocks_.tallies[Tallies::kDriverCalls];
+  out.remapped_bytes = blocks_.tallies[Tallies::kRemappedBytes];
+  out.unmapped_bytes = blocks_.tallies[Tallies::kUnmappedBytes];
+  out.host_waits = blocks_.tallies[Tallies::kHostWaits];
+  out.device_syncs = blocks_.tallies[Tallies::kDeviceSyncs];
+  out.cache_flushes = blocks_.tallies[Tallies::kCacheFlushes];
+  out.ooms = blocks_.tallies[Tallies::kOoms];
+  out.spills = blocks_.tallies[Tallies::kSpills];
+  out.returned_bytes = blocks_.tallies[Tallies::kReturnedBytes];
+  out.released_bytes = blocks_.tallies[Tallies::kReleasedBytes];
+  out.steps = static_cast<int64_t>(blocks_.journal.steps());
+  out.verdict = insight_.refusals.latest_verdict();
   return out;
 }
 
 tessalloc_lifetime Inspector::lifetime() {
-  const BlockGuard guard(locks_.blocks);
   tessalloc_lifetime out = {};
-  ledger_.read(out);
-  holdings_.read(out);
-  out.remapped_bytes = tallies_.lifetime(Tallies::kRemappedBytes);
-  out.released_bytes = tallies_.lifetime(Tallies::kReleasedBytes);
-  out.ooms = tallies_.lifetime(Tallies::kOoms);
-  out.steps = static_cast<int64_t>(steps_.timeline().steps());
-  out.epochs = static_cast<int64_t>(steps_.timeline().epochs());
+  out.epochs = static_cast<int64_t>(insight_.history.epochs());
+  const BlockGuard guard(blocks_.locks.blocks);
+  blocks_.ledger.read(out);
+  backing_.holdings.read(out);
+  out.remapped_bytes = blocks_.tallies.lifetime(Tallies::kRemappedBytes);
+  out.released_bytes = blocks_.tallies.lifetime(Tallies::kReleasedBytes);
+  out.ooms = blocks_.tallies.lifetime(Tallies::kOoms);
+  out.steps = static_cast<int64_t>(blocks_.journal.steps());
   return out;
 }
 
 std::vector<Gauge*> Inspector::gauges() {
   std::vector<Gauge*> all;
-  for (Gauge* gauge : ledger_.gauges()) all.push_back(gauge);
-  for (Gauge* gauge : holdings_.gauges()) all.push_back(gauge);
-  pools_.for_each([&](PrivatePool& pool) REQUIRES(block_lock) { all.push_back(&pool.reserved()); });
+  for (Gauge* gauge : blocks_.ledger.gauges()) all.push_back(gauge);
+  for (Gauge* gauge : backing_.holdings.gauges()) all.push_back(gauge);
+  backing_.pools.for_each([&](PrivatePool& pool)
+                              REQUIRES(block_lock) { all.push_back(&pool.reserved()); });
   return all;
 }
 
 void Inspector::reset_peaks() {
-  const BlockGuard guard(locks_.blocks);
+  const BlockGuard guard(blocks_.locks.blocks);
   for (Gauge* gauge : gauges()) gauge->reset_peak();
 }
 
 void Inspector::reset_totals() {
-  const BlockGuard guard(locks_.blocks);
+  const BlockGuard guard(blocks_.locks.blocks);
   for (Gauge* gauge : gauges()) gauge->reset_totals();
-  tallies_.reset();
+  blocks_.tallies.reset();
 }
 
 }  // namespace tessalloc

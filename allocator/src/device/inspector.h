@@ -3,7 +3,8 @@
 #include <optional>
 #include <vector>
 
-#include "device/refusals.h"
+#include "device/backing.h"
+#include "insight/insight.h"
 #include "tessalloc/inspect.h"
 
 namespace tessalloc {
@@ -16,19 +17,8 @@ struct SegmentView {
 // Describes what one device holds, and keeps its statistics.
 class Inspector {
  public:
-  Inspector(int device, DeviceLocks& locks, CommonHeaps& heaps, Ledger& ledger, Holdings& holdings,
-            Tallies& tallies, CommonMemory& memory, PoolSet& pools, const JobSteps& steps,
-            const Refusals& refusals)
-      : device_(device),
-        locks_(locks),
-        heaps_(heaps),
-        ledger_(ledger),
-        holdings_(holdings),
-        tallies_(tallies),
-        memory_(memory),
-        pools_(pools),
-        steps_(steps),
-        refusals_(refusals) {}
+  Inspector(Blocks& blocks, Backing& backing, Insight& insight)
+      : blocks_(blocks), backing_(backing), insight_(insight) {}
 
   // `only` may be kNoPool, for all.
   std::vector<SegmentView> snapshot(tessalloc_pool only) EXCLUDES(growth_lock, block_lock);
@@ -45,16 +35,9 @@ class Inspector {
   std::vector<tessalloc_block_info> active_blocks(tessalloc_pool only) REQUIRES(block_lock);
   std::vector<Gauge*> gauges() REQUIRES(block_lock);
 
-  const int device_;
-  DeviceLocks& locks_;
-  CommonHeaps& heaps_ GUARDED_BY(block_lock);
-  Ledger& ledger_ GUARDED_BY(block_lock);
-  Holdings& holdings_;
-  Tallies& tallies_;
-  CommonMemory& memory_;
-  PoolSet& pools_;
-  const JobSteps& steps_;
-  const Refusals& refusals_;
+  Blocks& blocks_;
+  Backing& backing_;
+  Insight& insight_;
 };
 
 }  // namespace tessalloc

@@ -4,18 +4,22 @@
 
 namespace tessalloc {
 
-void PostponedRelease::provide_for(size_t peak) {
-  const GrowthGuard growing(locks_.growth);
+void PostponedRelease::provide_for(size_t peak, Ledger::Period since) {
+  const GrowthGuard growing(blocks_.locks.growth);
+  {
+    const BlockGuard guard(blocks_.locks.blocks);
+    // The request that had the lock may have raised the peak since this was decided.
+    peak = std::max(peak, blocks_.ledger.peak_in(since));
+    blocks_.ledger.provide_for(peak);
+  }
   // Slack that was earned a little above the peak is for the same kind of work.
-  holdings_.narrow_slack(SIZE_MAX, peak + peak / 4);
+  backing_.holdings.narrow_slack(SIZE_MAX, peak + peak / 4);
   begin_rounds();
-  const BlockGuard guard(locks_.blocks);
-  ledger_.provide_for(peak);
 }
 
 void PostponedRelease::provide_slack(size_t bytes) {
-  const GrowthGuard growing(locks_.growth);
-  holdings_.narrow_slack(bytes, SIZE_MAX);
+  const GrowthGuard growing(blocks_.locks.growth);
+  backing_.holdings.narrow_slack(bytes, SIZE_MAX);
   begin_rounds();
 }
 
@@ -32,15 +36,15 @@ void PostponedRelease::cancel() {
 }
 
 void PostponedRelease::release_what_is_due() {
-  if (holdings_.spilled() == 0 && excess_rounds_ == 0) return;
+  if (backing_.holdings.spilled() == 0 && excess_rounds_ == 0) return;
   // Another thread's request may be waiting for the device.
-  locks_.growth.run_if_free([&]() REQUIRES(growth_lock) {
-    if (may_be_capturing()) return;
+  blocks_.locks.growth.run_if_free([&]() REQUIRES(growth_lock) {
+    if (!blocks_.work.may_fence()) return;
     if (excess_rounds_ > 0) {
       release_abandoned_pools();
       release_excess();
     }
-    if (holdings_.spilled() > 0) release_spill();
+    if (backing_.holdings.spilled() > 0) release_spill();
   });
 }
 
@@ -48,25 +52,25 @@ void PostponedRelease::release_what_is_due() {
 // meanwhile.
 template <class Action>
 void PostponedRelease::if_undisturbed(Action&& action) {
-  streams_.home().captures.while_there_is_none([&] {
-    return locks_.growth.run_if_free([&]() REQUIRES(growth_lock) {
-      if (!may_be_capturing()) action();
+  blocks_.gpu.captures.while_there_is_none([&] {
+    return blocks_.locks.growth.run_if_free([&]() REQUIRES(growth_lock) {
+      if (blocks_.work.may_fence()) action();
     });
   });
 }
 
 void PostponedRelease::catch_up_beside_job() {
   {
-    const BlockGuard guard(locks_.blocks);
-    if (ledger_.deferred().empty() && excess_rounds_ == 0) return;
+    const BlockGuard guard(blocks_.locks.blocks);
+    if (blocks_.ledger.deferred().empty() && excess_rounds_ == 0) return;
   }
   if_undisturbed([&]() REQUIRES(growth_lock) {
-    const BlockGuard guard(locks_.blocks);
+    const BlockGuard guard(blocks_.locks.blocks);
     // In an idle process, nothing else ends the wait of a block that record_stream has named.
-    ledger_.recycle_finished(SIZE_MAX);
+    blocks_.ledger.recycle_finished(SIZE_MAX);
     // That the device moved some seconds ago does not show that no stream is stuck now.
     for (std::optional<Mark>* attempt : {&excess_attempt_, &spill_attempt_}) {
-      if (*attempt) *attempt = streams_.nobody().mark();
+      if (*attempt) *attempt = blocks_.streams.nobody().mark();
     }
   });
 }
@@ -75,95 +79,94 @@ bool PostponedRelease::release_beside_job() {
   if (excess_rounds_ == 0) return false;
   if_undisturbed([&]() REQUIRES(growth_lock) {
     if (excess_rounds_ > 0) release_excess();
-    if (holdings_.spilled() > 0) release_spill();
+    if (backing_.holdings.spilled() > 0) release_spill();
   });
   return excess_rounds_ > 0;
 }
 
-bool PostponedRelease::may_be_capturing() {
-  return work_.captures().may_hide() || work_.is_any_stream_capturing();
-}
-
 PostponedRelease::State PostponedRelease::state_since(std::optional<Mark>& attempt) {
-  const bool idle = work_.is_idle();
-  const BlockGuard guard(locks_.blocks);
-  if (!attempt) attempt = {&streams_.nobody(), streams_.clock().latest()};
-  if (!idle && !(memory_.is_paged() && attempt->finished())) return State::kUnknown;
+  const bool idle = blocks_.work.is_idle();
+  const BlockGuard guard(blocks_.locks.blocks);
+  if (!attempt) attempt = {&blocks_.streams.nobody(), blocks_.streams.clock().latest()};
+  if (!idle && !(backing_.common.is_paged() && attempt->finished())) return State::kUnknown;
   attempt.reset();
   return idle ? State::kIdle : State::kMoving;
 }
 
 PostponedRelease::State PostponedRelease::release_or_postpone(size_t bytes,
                                                               std::optional<Mark>& attempt) {
-  if (Paging* paging = memory_.paging(); paging && !attempt) paging->release.set_aside(bytes);
+  if (Paging* paging = backing_.common.paging(); paging && !attempt)
+    paging->release.set_aside(bytes);
   const State state = state_since(attempt);
-  if (state != State::kUnknown) memory_.release_idle(bytes);
+  if (state != State::kUnknown) backing_.common.release_idle(bytes);
   return state;
 }
 
 size_t PostponedRelease::excess_bytes() {
-  const BlockGuard guard(locks_.blocks);
-  const size_t peak = ledger_.provided_peak();
+  const BlockGuard guard(blocks_.locks.blocks);
+  const size_t peak = blocks_.ledger.provided_peak();
   // Half the fixed slack stays, so that the next steps can grow where they need to. All of the
   // earned slack does, since the job has shown that it needs that.
-  const size_t kept = (peak + holdings_.with_slack(peak) + holdings_.earned_slack(peak)) / 2;
-  return saturating_sub(holdings_.reserved(), kept + pools_.reserved_bytes());
+  const size_t kept =
+      (peak + backing_.holdings.with_slack(peak) + backing_.holdings.earned_slack(peak)) / 2;
+  return saturating_sub(backing_.holdings.reserved(), kept + backing_.pools.reserved_bytes());
 }
 
 void PostponedRelease::release_abandoned_pools() {
-  if (!pools_.any_abandoned_memory() || !work_.is_idle()) return;
+  if (!backing_.pools.any_abandoned_memory() || !blocks_.work.is_idle()) return;
   reclaimer_.gather(nullptr, false);
-  pools_.release_abandoned();
+  backing_.pools.release_abandoned();
 }
 
 void PostponedRelease::release_excess() {
   reclaimer_.gather(nullptr, false);
-  const size_t before = holdings_.reserved();
+  const size_t before = backing_.holdings.reserved();
   const size_t excess = excess_bytes();
   const State state = excess > 0 ? release_or_postpone(excess, excess_attempt_) : State::kIdle;
   if (state == State::kIdle) cancel();
   if (state == State::kMoving) --excess_rounds_;
-  tallies_.add(Tallies::kReleasedBytes, before - holdings_.reserved());
+  blocks_.tallies.add(Tallies::kReleasedBytes, before - backing_.holdings.reserved());
 }
 
 void PostponedRelease::release_spill() {
   reclaimer_.gather(nullptr, false);
-  Paging* paging = memory_.paging();
+  Paging* paging = backing_.common.paging();
   if (paging && state_since(spill_attempt_) != State::kUnknown)
     paging->release.release_idle_host_pages();
 }
 
 void PostponedRelease::note_growth() {
-  if (headroom_.bytes() == 0) return;
+  if (backing_.headroom.bytes() == 0) return;
   headroom_attempt_.reset();
   succeeds([&] {
     // The request has just asked the driver. Asking again pays only near the headroom.
-    size_t available = holdings_.presumably_free();
-    if (available < 2 * headroom_.bytes()) available = holdings_.free_on_device();
-    const BlockGuard guard(locks_.blocks);
-    headroom_.note_growth(available);
+    size_t available = backing_.holdings.presumably_free();
+    if (available < 2 * backing_.headroom.bytes()) available = backing_.holdings.free_on_device();
+    const BlockGuard guard(blocks_.locks.blocks);
+    backing_.headroom.note_growth(available);
   });
 }
 
 bool PostponedRelease::count_call(Headroom::Occasion occasion) {
-  const size_t spare =
-      saturating_sub(holdings_.reserved(), holdings_.with_slack(ledger_.active_bytes()));
-  return headroom_.is_due(occasion, spare) && !work_.captures().may_hide();
+  const size_t spare = saturating_sub(backing_.holdings.reserved(),
+                                      backing_.holdings.with_slack(blocks_.ledger.active_bytes()));
+  return backing_.headroom.is_due(occasion, spare) && !blocks_.gpu.captures.may_hide();
 }
 
 void PostponedRelease::restore_headroom(Headroom::Occasion occasion) {
   // A free must not even stall in cuMemUnmap.
-  if (occasion == Headroom::kFree && work_.is_any_stream_busy(nullptr)) return;
-  succeeds([&] { locks_.growth.run_if_free([&]() REQUIRES(growth_lock) { repay_headroom(); }); });
+  if (occasion == Headroom::kFree && blocks_.work.is_any_stream_busy(nullptr)) return;
+  succeeds(
+      [&] { blocks_.locks.growth.run_if_free([&]() REQUIRES(growth_lock) { repay_headroom(); }); });
 }
 
 void PostponedRelease::repay_headroom() {
-  if (may_be_capturing()) return;
-  const size_t owed = saturating_sub(headroom_.bytes(), holdings_.free_on_device());
+  if (!blocks_.work.may_fence()) return;
+  const size_t owed = saturating_sub(backing_.headroom.bytes(), backing_.holdings.free_on_device());
   if (owed > 0 && release_or_postpone(owed, headroom_attempt_) == State::kUnknown) return;
-  const size_t available = holdings_.free_on_device();
-  const BlockGuard guard(locks_.blocks);
-  headroom_.note_repayment(available);
+  const size_t available = backing_.holdings.free_on_device();
+  const BlockGuard guard(blocks_.locks.blocks);
+  backing_.headroom.note_repayment(available);
 }
 
 }  // namespace tessalloc

@@ -8,8 +8,6 @@
 #include <atomic>
 #include <optional>
 
-#include "device/common_memory.h"
-#include "device/headroom.h"
 #include "device/reclaimer.h"
 
 namespace tessalloc {
@@ -17,22 +15,12 @@ namespace tessalloc {
 // Gives back what recent periods have not needed, what spill has left idle, and the headroom.
 class PostponedRelease {
  public:
-  PostponedRelease(DeviceLocks& locks, StreamSet& streams, PendingWork& work, Ledger& ledger,
-                   Holdings& holdings, Tallies& tallies, CommonMemory& memory, PoolSet& pools,
-                   Reclaimer& reclaimer, Headroom& headroom)
-      : locks_(locks),
-        streams_(streams),
-        work_(work),
-        ledger_(ledger),
-        holdings_(holdings),
-        tallies_(tallies),
-        memory_(memory),
-        pools_(pools),
-        reclaimer_(reclaimer),
-        headroom_(headroom) {}
+  PostponedRelease(Blocks& blocks, Backing& backing, Reclaimer& reclaimer)
+      : blocks_(blocks), backing_(backing), reclaimer_(reclaimer) {}
 
-  // From now on, keeps what a peak of so many live bytes needs. See Note [Release].
-  void provide_for(size_t peak) EXCLUDES(growth_lock, block_lock);
+  // From now on, keeps what a peak of so many live bytes needs. See Note [Release]. `since`
+  // is the period that began when that was decided.
+  void provide_for(size_t peak, Ledger::Period since) EXCLUDES(growth_lock, block_lock);
   // From now on, keeps at most so many bytes of the slack that the job has earned.
   void provide_slack(size_t bytes) EXCLUDES(growth_lock, block_lock);
   void cancel() REQUIRES(growth_lock);
@@ -47,7 +35,7 @@ class PostponedRelease {
   // The rest serve the headroom; see Note [Headroom].
   void note_growth() REQUIRES(growth_lock) EXCLUDES(block_lock);
   bool is_headroom_due(Headroom::Occasion occasion) REQUIRES(block_lock) {
-    return headroom_.owed() > 0 && count_call(occasion);
+    return backing_.headroom.owed() > 0 && count_call(occasion);
   }
   void restore_headroom(Headroom::Occasion occasion) EXCLUDES(growth_lock, block_lock);
 
@@ -56,7 +44,6 @@ class PostponedRelease {
 
   void begin_rounds() REQUIRES(growth_lock);
   bool count_call(Headroom::Occasion occasion) REQUIRES(block_lock);
-  bool may_be_capturing() EXCLUDES(block_lock);
   template <class Action>
   void if_undisturbed(Action&& action) EXCLUDES(growth_lock, block_lock);
   void release_abandoned_pools() REQUIRES(growth_lock) EXCLUDES(block_lock);
@@ -69,16 +56,9 @@ class PostponedRelease {
   void release_spill() REQUIRES(growth_lock) EXCLUDES(block_lock);
   void repay_headroom() REQUIRES(growth_lock) EXCLUDES(block_lock);
 
-  DeviceLocks& locks_;
-  StreamSet& streams_;
-  PendingWork& work_;
-  Ledger& ledger_ GUARDED_BY(block_lock);
-  Holdings& holdings_;
-  Tallies& tallies_;
-  CommonMemory& memory_;
-  PoolSet& pools_;
+  Blocks& blocks_;
+  Backing& backing_;
   Reclaimer& reclaimer_;
-  Headroom& headroom_;
   std::optional<Mark> excess_attempt_ GUARDED_BY(growth_lock);
   std::optional<Mark> spill_attempt_ GUARDED_BY(growth_lock);
   std::optional<Mark> headroom_attempt_ GUARDED_BY(growth_lock);

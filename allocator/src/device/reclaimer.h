@@ -1,8 +1,6 @@
 #pragma once
 
-#include "blocks/ledger.h"
-#include "pools/foreign_captures.h"
-#include "streams/pending_work.h"
+#include "device/backing.h"
 
 namespace tessalloc {
 
@@ -10,15 +8,7 @@ namespace tessalloc {
 // the device. `caller` is null, or a stream that is known to exist.
 class Reclaimer {
  public:
-  Reclaimer(BlockLock& lock, StreamSet& streams, PendingWork& work, Ledger& ledger, Arenas& arenas,
-            PoolSet& pools, ForeignCaptures& foreign)
-      : lock_(lock),
-        streams_(streams),
-        work_(work),
-        ledger_(ledger),
-        arenas_(arenas),
-        pools_(pools),
-        foreign_(foreign) {}
+  Reclaimer(Blocks& blocks, Backing& backing) : blocks_(blocks), backing_(backing) {}
 
   // These two wait for nothing. The second also gives back the memory of abandoned pools.
   void gather(const Stream* caller, bool urgent) EXCLUDES(block_lock);
@@ -41,13 +31,8 @@ class Reclaimer {
   std::optional<Progress::Awaited> oldest_fence() EXCLUDES(block_lock);
   std::vector<Progress*> unfinished(const Stream* caller) EXCLUDES(block_lock);
 
-  BlockLock& lock_;
-  StreamSet& streams_;
-  PendingWork& work_;
-  Ledger& ledger_ GUARDED_BY(block_lock);
-  Arenas& arenas_ GUARDED_BY(block_lock);
-  PoolSet& pools_;
-  ForeignCaptures& foreign_;
+  Blocks& blocks_;
+  Backing& backing_;
 };
 
 }  // namespace tessalloc

@@ -4,28 +4,14 @@
 #include <future>
 
 #include "device/postponed_release.h"
-#include "sharing/imports.h"
 
 namespace tessalloc {
 
 // Gives memory back to the device at once, because someone needs it or has asked.
 class Release {
  public:
-  Release(DeviceLocks& locks, PendingWork& work, CommonHeaps& heaps, Ledger& ledger,
-          Holdings& holdings, Tallies& tallies, CommonMemory& memory, PoolSet& pools,
-          Imports& imports, Reclaimer& reclaimer, PostponedRelease& postponed, size_t headroom)
-      : locks_(locks),
-        work_(work),
-        heaps_(heaps),
-        ledger_(ledger),
-        holdings_(holdings),
-        tallies_(tallies),
-        memory_(memory),
-        pools_(pools),
-        imports_(imports),
-        reclaimer_(reclaimer),
-        postponed_(postponed),
-        headroom_(headroom) {}
+  Release(Blocks& blocks, Backing& backing, Reclaimer& reclaimer, PostponedRelease& postponed)
+      : blocks_(blocks), backing_(backing), reclaimer_(reclaimer), postponed_(postponed) {}
 
   void empty_cache() EXCLUDES(growth_lock, block_lock);
   void trim_pools() EXCLUDES(growth_lock, block_lock);
@@ -53,18 +39,10 @@ class Release {
   size_t unallocated_bytes() EXCLUDES(block_lock);
   size_t bytes_of_destroyed_graphs() EXCLUDES(block_lock);
 
-  DeviceLocks& locks_;
-  PendingWork& work_;
-  CommonHeaps& heaps_ GUARDED_BY(block_lock);
-  Ledger& ledger_ GUARDED_BY(block_lock);
-  Holdings& holdings_;
-  Tallies& tallies_;
-  CommonMemory& memory_;
-  PoolSet& pools_;
-  Imports& imports_;
+  Blocks& blocks_;
+  Backing& backing_;
   Reclaimer& reclaimer_;
   PostponedRelease& postponed_;
-  const size_t headroom_;
   std::future<void> background_wait_ GUARDED_BY(growth_lock);
 };
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "device/supplier.h"
-#include "sharing/exports.h"
+#include "device/misses.h"
 
 namespace tessalloc {
 
@@ -9,24 +8,14 @@ namespace tessalloc {
 // malloc.
 class Requests {
  public:
-  Requests(DeviceLocks& locks, StreamSet& streams, CommonHeaps& heaps, Arenas& arenas,
-           Ledger& ledger, Holdings& holdings, CommonMemory& memory, PoolSet& pools,
-           Exports& exports, Reclaimer& reclaimer, PostponedRelease& postponed, Refusals& refusals,
-           Supplier& supplier, ForeignCaptures& foreign)
-      : locks_(locks),
-        streams_(streams),
-        heaps_(heaps),
-        arenas_(arenas),
-        ledger_(ledger),
-        holdings_(holdings),
-        memory_(memory),
-        pools_(pools),
-        exports_(exports),
+  Requests(Blocks& blocks, Backing& backing, Reclaimer& reclaimer, PostponedRelease& postponed,
+           Misses& misses, Refusals& refusals)
+      : blocks_(blocks),
+        backing_(backing),
         reclaimer_(reclaimer),
         postponed_(postponed),
-        refusals_(refusals),
-        supplier_(supplier),
-        foreign_(foreign) {}
+        misses_(misses),
+        refusals_(refusals) {}
 
   // `bytes` is not zero in any of these.
   Address allocate(size_t bytes, tessalloc_stream stream) EXCLUDES(growth_lock, block_lock);
@@ -52,20 +41,12 @@ class Requests {
   // The pool of another library's capture that may use the block, or kNoPool.
   tessalloc_pool foreign_pool_using(Address address) EXCLUDES(growth_lock, block_lock);
 
-  DeviceLocks& locks_;
-  StreamSet& streams_;
-  CommonHeaps& heaps_ GUARDED_BY(block_lock);
-  Arenas& arenas_ GUARDED_BY(block_lock);
-  Ledger& ledger_ GUARDED_BY(block_lock);
-  Holdings& holdings_;
-  CommonMemory& memory_;
-  PoolSet& pools_;
-  Exports& exports_;
+  Blocks& blocks_;
+  Backing& backing_;
   Reclaimer& reclaimer_;
   PostponedRelease& postponed_;
+  Misses& misses_;
   Refusals& refusals_;
-  Supplier& supplier_;
-  ForeignCaptures& foreign_;
 };
 
 }  // namespace tessalloc

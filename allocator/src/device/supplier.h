@@ -1,46 +1,26 @@
 #pragma once
 
-#include "device/cycle_watch.h"
-#include "device/refusals.h"
 #include "device/release.h"
-#include "device/remap_budget.h"
 #include "device/spill_policy.h"
+#include "offload/device_blocks.h"
+#include "policy/remap_budget.h"
 
 namespace tessalloc {
 
-// Serves a request that has missed the cache. Each of its stages costs the job more than the one
-// before, and none drops the cache. docs/architecture.md lists them.
+// Finds memory for a request that has missed the cache. Each of its stages costs the job more than
+// the one before, and none drops the cache. docs/architecture.md lists them.
 class Supplier {
  public:
-  Supplier(DeviceLocks& locks, const Hooks& hooks, StreamSet& streams, PendingWork& work,
-           CommonHeaps& heaps, Arenas& arenas, Ledger& ledger, Holdings& holdings,
-           CommonMemory& memory, PoolSet& pools, Reclaimer& reclaimer, PostponedRelease& postponed,
-           Release& release, SpillPolicy& spill, Refusals& refusals, Offloader& offloader,
-           CycleWatch& cycles, const HostBudgets& budgets, const Headroom& headroom)
-      : locks_(locks),
-        hooks_(hooks),
-        streams_(streams),
-        work_(work),
-        heaps_(heaps),
-        arenas_(arenas),
-        ledger_(ledger),
-        holdings_(holdings),
-        memory_(memory),
-        pools_(pools),
+  Supplier(Blocks& blocks, Backing& backing, Reclaimer& reclaimer, PostponedRelease& postponed,
+           Release& release, SpillPolicy& spill)
+      : blocks_(blocks),
+        backing_(backing),
         reclaimer_(reclaimer),
         postponed_(postponed),
         release_(release),
-        spill_(spill),
-        refusals_(refusals),
-        offloader_(offloader),
-        cycles_(cycles),
-        budgets_(budgets),
-        headroom_(headroom) {}
+        spill_(spill) {}
 
-  // `pool` may be kNoPool. Throws if the request is refused.
-  Address allocate(tessalloc_pool pool, size_t bytes, Stream& stream)
-      EXCLUDES(growth_lock, block_lock);
-  // The same without offloading, and 0 in place of a refusal. `cause` may get the reason.
+  // `pool` may be kNoPool. Returns 0 if there is none, and `cause` may then get the reason.
   Address attempt(tessalloc_pool pool, size_t bytes, Stream& stream, Effort effort,
                   std::string& cause) EXCLUDES(growth_lock, block_lock);
 
@@ -80,25 +60,12 @@ class Supplier {
   Block* wait_until_served(const Request& request, Attempt&& attempt) REQUIRES(growth_lock)
       EXCLUDES(block_lock);
 
-  DeviceLocks& locks_;
-  const Hooks& hooks_;
-  StreamSet& streams_;
-  PendingWork& work_;
-  CommonHeaps& heaps_ GUARDED_BY(block_lock);
-  Arenas& arenas_ GUARDED_BY(block_lock);
-  Ledger& ledger_ GUARDED_BY(block_lock);
-  Holdings& holdings_;
-  CommonMemory& memory_;
-  PoolSet& pools_;
+  Blocks& blocks_;
+  Backing& backing_;
   Reclaimer& reclaimer_;
   PostponedRelease& postponed_;
   Release& release_;
   SpillPolicy& spill_;
-  Refusals& refusals_;
-  Offloader& offloader_;
-  CycleWatch& cycles_;
-  const HostBudgets& budgets_;
-  const Headroom& headroom_;
   Effort effort_ GUARDED_BY(growth_lock) = Effort::kSpilling;  // of the request in hand
   RemapBudget remap_budget_ GUARDED_BY(growth_lock);
 };

@@ -37,12 +37,12 @@ void Holdings::remove_spilled(size_t bytes) {
 
 void Holdings::note_reserved() {
   reserved_now_ = reserved_.current();
-  journal_.trace(TraceWriter::kReserved, reserved_.current());
+  journal_.note(Event::kReserved, reserved_.current());
 }
 
 void Holdings::note_spilled() {
   spilled_now_ = spilled_.current();
-  journal_.trace(TraceWriter::kSpilled, spilled_.current());
+  journal_.note(Event::kSpilled, spilled_.current());
 }
 
 void Holdings::read(tessalloc_stats& out) const {

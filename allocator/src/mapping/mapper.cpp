@@ -83,7 +83,7 @@ void Mapper::map(const std::vector<Extent>& extents, const Stream* caller) {
     grant_access(mapped, accessors_, caller);
   } catch (...) {
     succeeds([&]() REQUIRES(growth_lock) {
-      if (!work_.in_capture(caller)) unmap(mapped, caller);
+      if (work_.may_unmap(caller)) unmap(mapped, caller);
     });
     throw;
   }

@@ -22,7 +22,7 @@ EventHandle Courier::take_event() {
 }
 
 bool Courier::follow_all_work(bool may_wait) {
-  if (may_be_capturing() || is_stuck()) return false;
+  if (!work_.may_fence() || is_stuck()) return false;
   lane();  // which a GPU may refuse
   if (!fence_) fence_ = events_.emplace_back(gpu_.driver.create_event());
   has_fences_ =
@@ -84,7 +84,7 @@ void Courier::wait_for(EventHandle copy) {
 
 void Courier::wait_and_measure(EventHandle copy) {
   if (has_ended(copy)) return;
-  const bool can_measure = !may_be_capturing();
+  const bool can_measure = work_.may_fence();
   if (can_measure && !has_origin_) has_origin_ = mark_computing(origin_);
   const bool measures = can_measure && has_origin_ && mark_computing(idle_since_);
   tallies_.add(Tallies::kHostWaits);

@@ -29,12 +29,11 @@ class Courier {
   Courier& operator=(const Courier&) = delete;
 
   tessalloc_stream stream(int device) { return {lane().handle(), device, 1}; }
-  bool may_be_capturing() { return gpu_.captures.may_hide() || work_.in_capture(nullptr); }
 
   // Orders later copies behind all the device's work. That cannot be done during a capture, and
   // with a driver before CUDA 12.5 only if the host `may_wait`.
   bool follow_all_work(bool may_wait);
-  bool can_follow_at_once() { return has_fences_ && !may_be_capturing() && !is_stuck(); }
+  bool can_follow_at_once() { return has_fences_ && work_.may_fence() && !is_stuck(); }
   // See Note [Impatience].
   bool is_stuck() { return work_.is_stuck(); }
   // For when it is. This copy is on a second stream, and follows only the work of the block's own

@@ -5,13 +5,13 @@
 namespace tessalloc {
 
 Stream& DeviceBlocks::stream(tessalloc_stream named) {
-  const BlockGuard guard(lock_);
-  return streams_.get(named);
+  const BlockGuard guard(blocks_.locks.blocks);
+  return blocks_.streams.get(named);
 }
 
 std::optional<Origin> DeviceBlocks::origin_of(Address block) {
-  const BlockGuard guard(lock_);
-  const Block* found = ledger_.find(block);
+  const BlockGuard guard(blocks_.locks.blocks);
+  const Block* found = blocks_.ledger.find(block);
   // A graph or another process knows the address.
   if (!found || found->exported || segment_of(*found).heap >= kHeaps) return std::nullopt;
   Origin origin{found->requested, found->size, found->mark.stream, {}};
@@ -19,7 +19,7 @@ std::optional<Origin> DeviceBlocks::origin_of(Address block) {
     origin.users.push_back(use->stream);
   // A fence does not cover another device, and a stream that is not persistent may be gone by then.
   const auto is_dependable = [&](const Stream* stream) REQUIRES(block_lock) {
-    return stream->persistent() && &stream->gpu() == &streams_.home();
+    return stream->persistent() && &stream->gpu() == &blocks_.gpu;
   };
   if (!is_dependable(origin.stream)) return std::nullopt;
   if (!std::all_of(origin.users.begin(), origin.users.end(), is_dependable)) return std::nullopt;
@@ -28,77 +28,77 @@ std::optional<Origin> DeviceBlocks::origin_of(Address block) {
 
 std::optional<Origin> DeviceBlocks::origin_of_held(Address block) {
   {
-    const BlockGuard guard(lock_);
-    const Block* found = ledger_.find(block);
-    if (!found || ledger_.may_be_in_graph(*found, captures())) return std::nullopt;
+    const BlockGuard guard(blocks_.locks.blocks);
+    const Block* found = blocks_.ledger.find(block);
+    if (!found || blocks_.ledger.may_be_in_graph(*found, captures())) return std::nullopt;
   }
   return origin_of(block);
 }
 
 void DeviceBlocks::restore(Address block, const Origin& origin) {
-  const BlockGuard guard(lock_);
-  Block* found = ledger_.find(block);
+  const BlockGuard guard(blocks_.locks.blocks);
+  Block* found = blocks_.ledger.find(block);
   found->mark.stream = origin.stream;
-  for (Stream* user : origin.users) ledger_.record_use(found, *user);
+  for (Stream* user : origin.users) blocks_.ledger.record_use(found, *user);
 }
 
 void DeviceBlocks::record_use(Address block, Stream& user) {
-  const BlockGuard guard(lock_);
-  if (Block* found = ledger_.find(block)) ledger_.record_use(found, user);
+  const BlockGuard guard(blocks_.locks.blocks);
+  if (Block* found = blocks_.ledger.find(block)) blocks_.ledger.record_use(found, user);
 }
 
 void DeviceBlocks::free_finished(Address block) {
-  const BlockGuard guard(lock_);
-  ledger_.forget_uses(ledger_.find(block));
-  Block* freed = ledger_.take_back(block);
+  const BlockGuard guard(blocks_.locks.blocks);
+  blocks_.ledger.forget_uses(blocks_.ledger.find(block));
+  Block* freed = blocks_.ledger.take_back(block);
   freed->mark.tick = 0;
-  ledger_.let_go(freed);
+  blocks_.ledger.let_go(freed);
 }
 
 void DeviceBlocks::free_behind_all_work(Address block) {
-  const BlockGuard guard(lock_);
-  Block* freed = ledger_.take_back(block);
-  freed->mark = streams_.nobody().mark();
-  ledger_.let_go(freed);
+  const BlockGuard guard(blocks_.locks.blocks);
+  Block* freed = blocks_.ledger.take_back(block);
+  freed->mark = blocks_.streams.nobody().mark();
+  blocks_.ledger.let_go(freed);
 }
 
 void DeviceBlocks::add_away(size_t size) {
-  const BlockGuard guard(lock_);
-  ledger_.set_away_bytes(ledger_.away_bytes() + size);
+  const BlockGuard guard(blocks_.locks.blocks);
+  blocks_.ledger.set_away_bytes(blocks_.ledger.away_bytes() + size);
 }
 
 void DeviceBlocks::remove_away(size_t size) {
-  const BlockGuard guard(lock_);
-  ledger_.set_away_bytes(ledger_.away_bytes() - size);
+  const BlockGuard guard(blocks_.locks.blocks);
+  blocks_.ledger.set_away_bytes(blocks_.ledger.away_bytes() - size);
 }
 
 size_t DeviceBlocks::live() {
-  const BlockGuard guard(lock_);
-  return ledger_.allocated_bytes();
+  const BlockGuard guard(blocks_.locks.blocks);
+  return blocks_.ledger.allocated_bytes();
 }
 
 size_t DeviceBlocks::demand() {
-  const BlockGuard guard(lock_);
-  return ledger_.allocated_bytes() + ledger_.away_bytes();
+  const BlockGuard guard(blocks_.locks.blocks);
+  return blocks_.ledger.allocated_bytes() + blocks_.ledger.away_bytes();
 }
 
 size_t DeviceBlocks::take_demand_peak() {
-  const BlockGuard guard(lock_);
-  return ledger_.take_demand_peak();
+  const BlockGuard guard(blocks_.locks.blocks);
+  return blocks_.ledger.take_demand_peak();
 }
 
 size_t DeviceBlocks::capacity(size_t keep_free) {
   const size_t available = holdings_.free_on_device();
-  const BlockGuard guard(lock_);
+  const BlockGuard guard(blocks_.locks.blocks);
   const size_t obtainable = std::min(holdings_.device_bytes(), holdings_.reserved() + available);
   const size_t ours = std::min(holdings_.limit(), saturating_sub(obtainable, keep_free));
-  const size_t live_in_pools = ledger_.active_bytes() - ledger_.common_bytes();
+  const size_t live_in_pools = blocks_.ledger.active_bytes() - blocks_.ledger.common_bytes();
   return saturating_sub(ours + live_in_pools, pools_.reserved_bytes());
 }
 
-void DeviceBlocks::trace(TraceWriter::Kind kind, uint64_t number) {
-  const BlockGuard guard(lock_);
-  journal_.trace(kind, number);
+void DeviceBlocks::note(Event::Kind kind, uint64_t number) {
+  const BlockGuard guard(blocks_.locks.blocks);
+  blocks_.journal.note(kind, number);
 }
 
 }  // namespace tessalloc

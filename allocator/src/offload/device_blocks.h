@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "blocks/ledger.h"
+#include "blocks/blocks.h"
 #include "mapping/holdings.h"
 #include "pools/pool_set.h"
 
@@ -33,14 +33,8 @@ struct Supplies {
 // The device's blocks as offloading sees them. Each function takes the block lock.
 class DeviceBlocks {
  public:
-  DeviceBlocks(BlockLock& lock, StreamSet& streams, Ledger& ledger, Journal& journal,
-               Holdings& holdings, PoolSet& pools)
-      : lock_(lock),
-        streams_(streams),
-        ledger_(ledger),
-        journal_(journal),
-        holdings_(holdings),
-        pools_(pools) {}
+  DeviceBlocks(Blocks& blocks, Holdings& holdings, PoolSet& pools)
+      : blocks_(blocks), holdings_(holdings), pools_(pools) {}
 
   Stream& stream(tessalloc_stream named) EXCLUDES(block_lock);
 
@@ -48,7 +42,7 @@ class DeviceBlocks {
   std::optional<Origin> origin_of(Address block) EXCLUDES(block_lock);
   // The same for a block that the program holds, and may have used in any capture.
   std::optional<Origin> origin_of_held(Address block) EXCLUDES(block_lock);
-  const Captures& captures() const { return streams_.home().captures; }
+  const Captures& captures() const { return blocks_.gpu.captures; }
   void restore(Address block, const Origin& origin) EXCLUDES(block_lock);
   // Once freed, the block then waits for that stream.
   void record_use(Address block, Stream& user) EXCLUDES(block_lock);
@@ -67,13 +61,10 @@ class DeviceBlocks {
   size_t capacity(size_t keep_free) EXCLUDES(block_lock);
   size_t spilled() const { return holdings_.spilled(); }
 
-  void trace(TraceWriter::Kind kind, uint64_t number) EXCLUDES(block_lock);
+  void note(Event::Kind kind, uint64_t number) EXCLUDES(block_lock);
 
  private:
-  BlockLock& lock_;
-  StreamSet& streams_;
-  Ledger& ledger_ GUARDED_BY(block_lock);
-  Journal& journal_;
+  Blocks& blocks_;
   Holdings& holdings_;
   PoolSet& pools_;
 };

@@ -118,7 +118,7 @@ Address Offloader::serve_by_sending(size_t bytes, const Attempt& attempt) {
 
 // Returns whether it has freed anything.
 bool Offloader::make_room(size_t bytes) {
-  if (transport_.courier().may_be_capturing()) {
+  if (!parts_.work.may_fence()) {
     obstacle_ = "a CUDA graph may be being captured";
     return false;
   }
@@ -248,7 +248,7 @@ void Offloader::fetch_past_other_streams(Entry& entry) {
 void Offloader::fetch_now(Entry& entry) {
   Courier& courier = transport_.courier();
   // Where no fence can be recorded, a block of the courier's own stream needs none.
-  for (bool needs_fence = !courier.may_be_capturing();
+  for (bool needs_fence = parts_.work.may_fence();
        entry.place == SavedTensors::kAway && !courier.is_stuck(); needs_fence = false) {
     const Origin origin = entry.shipment.origin;
     Stream& stream = needs_fence ? *origin.stream : transport_.stream();
@@ -319,7 +319,7 @@ void Offloader::use_state(const tessalloc_tensor& tensor, size_t keep_free) {
   const Impatience impatience;
   const MutexGuard guard(mutex_);
   Courier& courier = transport_.courier();
-  if (state_.parked_bytes() == 0 || courier.may_be_capturing() || courier.is_stuck()) return;
+  if (state_.parked_bytes() == 0 || !parts_.work.may_fence() || courier.is_stuck()) return;
   const auto allocate = [&](const Origin& origin) REQUIRES(mutex_) -> Address {
     if (blocks_.live() + origin.size + keep_free + stranded_ > usable_capacity()) return 0;
     return supplies_.attempt(kNoPool, origin.bytes, *origin.stream, Effort::kSparing);
@@ -366,7 +366,7 @@ OffloadedStep Offloader::end_step() {
   quiet_steps_ = has_sent ? 0 : quiet_steps_ + 1;
   if (has_sent) {
     const int64_t lost = microseconds(transport_.courier().lost_seconds());
-    blocks_.trace(TraceWriter::kOffloadWait, static_cast<uint64_t>(lost));
+    blocks_.note(Event::kOffloadWait, static_cast<uint64_t>(lost));
     if (++steps_ % kStepsBeforeAdvice == 0) advise();
   }
   const HostStore& store = transport_.store();
@@ -378,8 +378,7 @@ OffloadedStep Offloader::end_step() {
   const uint64_t patience = parts_.budgets.may_offload() ? kQuietStepsBeforeUnpinning : 1;
   if (quiet_steps_ >= patience && store.pinned() > 0 && store.used() == 0) {
     try_to([&]() REQUIRES(mutex_) {
-      if (!transport_.courier().may_be_capturing() && parts_.work.is_idle())
-        transport_.unpin_idle();
+      if (parts_.work.may_fence() && parts_.work.is_idle()) transport_.unpin_idle();
     });
   }
   const size_t relief = may_send() ? std::min(saved, parts_.budgets.offload(0)) : 0;
@@ -403,7 +402,7 @@ void Offloader::unpin_idle() {
   if (!is_in_use()) return;
   const Inside inside;
   const MutexGuard guard(mutex_);
-  if (!transport_.courier().may_be_capturing()) transport_.unpin_idle();
+  if (parts_.work.may_fence()) transport_.unpin_idle();
 }
 
 tessalloc_offload_stats Offloader::stats() {

@@ -21,7 +21,7 @@ Shipment Transport::send(Address block, Origin origin, bool in_one_piece) {
     throw;
   }
   sent_bytes_ += size;
-  blocks_.trace(TraceWriter::kOffloaded, store_.used());
+  blocks_.note(Event::kOffloaded, store_.used());
   return shipment;
 }
 
@@ -55,7 +55,7 @@ void Transport::stop_waiting(Shipment& shipment) {
 
 void Transport::discard(const HostCopy& copy) {
   store_.give_back(copy);
-  blocks_.trace(TraceWriter::kOffloaded, store_.used());
+  blocks_.note(Event::kOffloaded, store_.used());
 }
 
 void Transport::unpin_idle() {

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <cstdint>
-#include <string_view>
-#include <vector>
-
 namespace tessalloc::os {
 
 // Null if it is not set.
@@ -26,11 +22,6 @@ class SignalsPutOff {
 
 // At most 15 characters, which `top -H` and debuggers show.
 void name_this_thread(const char* name);
-// As the kernel knows it.
-uint64_t this_thread_id();
-
-// The exported functions on this thread's stack, innermost first, by their mangled names.
-std::vector<std::string_view> calling_functions();
 
 bool is_wsl();
 

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "training/demand.h"
+#include "policy/demand.h"
 
 namespace tessalloc {
 

@@ -1,3 +1,12 @@
+// Note [What a capture rules out]
+// Three questions decide what may be done now. Each is stricter than the one before.
+//   PendingWork::may_unmap      No stream is found to be capturing. Memory may be unmapped or
+//   freed. PendingWork::may_fence      Nor can a capture be hidden from this thread. A call may
+//   touch every
+//                               stream of the device, as a fence or a synchronisation does.
+//   Captures::may_do_anything   None is even announced. The program's finalisers may run, and
+//   pinned
+//                               memory may be freed.
 #pragma once
 
 #include <atomic>
@@ -9,6 +18,8 @@
 #include "os/capture_watch.h"
 
 namespace tessalloc {
+
+constexpr size_t kStreamsUsuallyAsked = 64;
 
 // What is known of the CUDA graph captures on one device. An adapter announces its own framework's,
 // and the gate sees those of every library, on every device. See Note [Capture gate].
@@ -32,6 +43,11 @@ class Captures {
   bool may_hide() const { return is_any_announced() && announcer_ != std::this_thread::get_id(); }
 
   bool is_any_seen() const { return gate_ && gate_->is_any_inside(); }
+  bool may_do_anything() const { return !is_any_announced() && !is_any_seen(); }
+  // How many of the known streams have to be asked, for a capture that has not passed the gate.
+  size_t streams_to_ask() const {
+    return is_any_announced() ? SIZE_MAX : sees_all_ ? 0 : kStreamsUsuallyAsked;
+  }
   uint64_t ever_seen() const { return gate_ ? gate_->entries() : 0; }
   bool began_on(StreamHandle stream) const { return gate_ && gate_->is_origin(stream); }
   // Whether the driver has to be asked if this stream is capturing. The null stream cannot be.

@@ -9,7 +9,6 @@
 namespace tessalloc {
 namespace {
 
-constexpr size_t kStreamsUsuallyAsked = 64;
 // Even on an idle device, an event takes some microseconds to be seen as finished.
 constexpr std::chrono::microseconds kEventLatency{200};
 
@@ -20,15 +19,10 @@ std::vector<const Stream*> PendingWork::existing(const Stream* caller, size_t mo
   return streams_.existing(caller, most);
 }
 
-bool PendingWork::any_capturing(const Gpu& gpu, const Stream* caller) {
-  if (gpu.captures.is_any_seen()) return true;
-  const size_t most = gpu.captures.is_any_announced() ? SIZE_MAX : kStreamsUsuallyAsked;
-  return is_any_capturing(gpu, existing(caller, most));
-}
-
-bool PendingWork::in_capture(const Stream* caller) {
-  if (gpu_.captures.is_any_announced()) return any_capturing(gpu_, caller);
-  return gpu_.captures.is_any_seen() || (caller && gpu_.driver.stream_capturing(caller->handle()));
+bool PendingWork::may_unmap(const Stream* caller) {
+  const size_t most = gpu_.captures.streams_to_ask();
+  return none_captures(gpu_,
+                       caller || most ? existing(caller, most) : std::vector<const Stream*>());
 }
 
 bool PendingWork::is_any_stream_busy(const Stream* caller) {
@@ -106,8 +100,11 @@ void PendingWork::catch_up_with(Progress& progress, const Stream* caller) {
   }
   const Gpu& gpu = progress.gpu();
   // Another device's capturing streams are not among ours.
-  const bool unsure = &gpu == &gpu_ ? gpu.captures.may_hide() : gpu.captures.is_any_announced();
-  const bool whole = !(fence && fence->tick == latest) && !unsure && !any_capturing(gpu, caller);
+  const bool may_wait_for_all =
+      &gpu == &gpu_ ? may_fence(caller)
+                    : gpu.captures.may_do_anything() &&
+                          none_captures(gpu, existing(caller, kStreamsUsuallyAsked));
+  const bool whole = !(fence && fence->tick == latest) && may_wait_for_all;
   if ((!whole && !fence) || !synchronize(gpu.driver, whole ? nullptr : fence->event)) return;
   const BlockGuard guard(lock_);
   progress.set_finished(whole ? latest : fence->tick);

@@ -31,10 +31,11 @@ class PendingWork {
 
   const Captures& captures() const { return gpu_.captures; }
 
-  // Nothing is unmapped or freed during a capture. This asks the streams only if one was announced.
-  bool in_capture(const Stream* caller) EXCLUDES(block_lock);
-  // This asks them in any case.
-  bool is_any_stream_capturing() EXCLUDES(block_lock) { return any_capturing(gpu_, nullptr); }
+  // See Note [What a capture rules out].
+  bool may_unmap(const Stream* caller = nullptr) EXCLUDES(block_lock);
+  bool may_fence(const Stream* caller = nullptr) EXCLUDES(block_lock) {
+    return !gpu_.captures.may_hide() && may_unmap(caller);
+  }
 
   // An estimate from the first streams that were seen.
   bool is_any_stream_busy(const Stream* caller) EXCLUDES(block_lock);
@@ -62,7 +63,6 @@ class PendingWork {
 
  private:
   std::vector<const Stream*> existing(const Stream* caller, size_t most) EXCLUDES(block_lock);
-  bool any_capturing(const Gpu& gpu, const Stream* caller) EXCLUDES(block_lock);
   void catch_up_with(Progress& progress, const Stream* caller) EXCLUDES(block_lock);
 
   BlockLock& lock_;

@@ -4,10 +4,11 @@
 
 namespace tessalloc {
 
-bool is_any_capturing(const Gpu& gpu, const std::vector<const Stream*>& streams) {
-  return std::any_of(streams.begin(), streams.end(), [&](const Stream* stream) {
-    return &stream->gpu() == &gpu && gpu.driver.stream_capturing(stream->handle());
-  });
+bool none_captures(const Gpu& gpu, const std::vector<const Stream*>& streams) {
+  return !gpu.captures.is_any_seen() &&
+         std::none_of(streams.begin(), streams.end(), [&](const Stream* stream) {
+           return &stream->gpu() == &gpu && gpu.driver.stream_capturing(stream->handle());
+         });
 }
 
 void StreamSet::look_up(Gpu& gpu, StreamHandle handle) {
@@ -30,20 +31,14 @@ void StreamSet::refresh(const Stream* caller, bool urgent) {
   if (clock_.open_fences() >= kUnhurriedFences) clock_.poll();
   if (urgent || clock_.open_fences() < kUnhurriedFences) {
     clock_.fence([&](EventHandle event) REQUIRES(block_lock) {
-      return !may_be_capturing(caller) && home_.captures.while_there_is_none([&] {
-        return home_.driver.record_device_event(event);
+      return home_.captures.while_there_is_none([&]() REQUIRES(block_lock) {
+        return !home_.captures.may_hide() &&
+               none_captures(home_, existing(caller, home_.captures.streams_to_ask())) &&
+               home_.driver.record_device_event(event);
       });
     });
   }
   clock_.poll();
-}
-
-// This finds a capture that did not pass the gate.
-bool StreamSet::may_be_capturing(const Stream* caller) const {
-  if (!home_.captures.is_any_announced()) {
-    return caller && home_.driver.stream_capturing(caller->handle());
-  }
-  return home_.captures.may_hide() || is_any_capturing(home_, existing(caller, SIZE_MAX));
 }
 
 std::vector<const Stream*> StreamSet::existing(const Stream* caller, size_t most) const {

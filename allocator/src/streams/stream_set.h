@@ -48,7 +48,6 @@ class StreamSet {
  private:
   void look_up(Gpu& gpu, StreamHandle handle) REQUIRES(block_lock);
   Stream& add(Gpu& gpu, StreamHandle handle) REQUIRES(block_lock);
-  bool may_be_capturing(const Stream* caller) const REQUIRES(block_lock);
 
   Gpu& home_;
   Progress clock_ GUARDED_BY(block_lock);
@@ -60,7 +59,7 @@ class StreamSet {
   std::map<std::pair<Gpu*, void*>, Stream*> by_key_ GUARDED_BY(block_lock);
 };
 
-// Asks the driver about those of the streams that belong to `gpu`.
-bool is_any_capturing(const Gpu& gpu, const std::vector<const Stream*>& streams);
+// Asks the gate, and the driver about those of the streams that belong to `gpu`.
+bool none_captures(const Gpu& gpu, const std::vector<const Stream*>& streams);
 
 }  // namespace tessalloc

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <mutex>
+#include <utility>
 
 #include "support/annotations.h"
 #include "support/reentry.h"
@@ -20,20 +21,53 @@ struct CAPABILITY LockName {};
 inline LockName block_lock;
 inline LockName growth_lock;
 
+struct Block;
+
+// Does the work that is too slow for the block lock. See Note [Observers].
+class Observer {
+ public:
+  // `sampled` is null, or a block that this thread has just been given.
+  virtual void catch_up(Block* sampled) noexcept = 0;
+
+ protected:
+  ~Observer() = default;
+};
+
 class BlockLock {
+ public:
+  void tell_on_leaving(Observer& observer, Block* sampled = nullptr) REQUIRES(block_lock) {
+    observer_ = &observer;
+    if (sampled) sampled_ = sampled;
+  }
+  bool is_held() const { return spin_.is_held(); }
+
+ private:
   friend class BlockGuard;
+
+  void leave() { observer_ ? leave_and_tell() : spin_.unlock(); }
+  [[gnu::noinline]] void leave_and_tell() {
+    Observer* observer = std::exchange(observer_, nullptr);
+    Block* sampled = std::exchange(sampled_, nullptr);
+    spin_.unlock();
+    observer->catch_up(sampled);
+  }
+
   SpinLock spin_;
+  Observer* observer_ = nullptr;
+  Block* sampled_ = nullptr;
 };
 
 class SCOPED_CAPABILITY BlockGuard {
  public:
-  explicit BlockGuard(BlockLock& lock) ACQUIRE(block_lock) NO_LOCK_ANALYSIS : held_(lock.spin_) {}
-  ~BlockGuard() RELEASE() NO_LOCK_ANALYSIS = default;
+  explicit BlockGuard(BlockLock& lock) ACQUIRE(block_lock) NO_LOCK_ANALYSIS : lock_(lock) {
+    lock_.spin_.lock();
+  }
+  ~BlockGuard() RELEASE() NO_LOCK_ANALYSIS { lock_.leave(); }
   BlockGuard(const BlockGuard&) = delete;
   BlockGuard& operator=(const BlockGuard&) = delete;
 
  private:
-  std::lock_guard<SpinLock> held_;
+  BlockLock& lock_;
 };
 
 class GrowthLock {

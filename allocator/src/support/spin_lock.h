@@ -14,6 +14,7 @@ class SpinLock {
     if (held_.exchange(true, std::memory_order_acquire)) contend();
   }
   void unlock() { held_.store(false, std::memory_order_release); }
+  bool is_held() const { return held_.load(std::memory_order_relaxed); }
 
  private:
   [[gnu::noinline]] void contend() {

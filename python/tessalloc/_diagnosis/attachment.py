@@ -3,13 +3,12 @@
 import atexit
 import ctypes
 import functools
-import importlib
-import re
 import sys
+from collections.abc import Callable
 from types import CodeType
 from typing import TYPE_CHECKING
 
-from tessalloc._diagnosis import interpreter
+from tessalloc._diagnosis import interpreter, refusals
 from tessalloc._diagnosis.effort import without_collections
 from tessalloc._diagnosis.scene import Copy
 from tessalloc._native import core
@@ -18,9 +17,7 @@ from tessalloc._support import notices
 from tessalloc._support.interruptions import is_own
 
 if TYPE_CHECKING:
-    from tessalloc._diagnosis.detective import Detective
-
-_OUR_ERROR = re.compile(r"CUDA out of memory\. [^\n]*? GPU (\d+) has [^\n]* Tessalloc holds ")
+    from tessalloc._diagnosis.detective import Census, Detective
 
 
 class Attachment:
@@ -29,8 +26,9 @@ class Attachment:
         allocator: ctypes.c_void_p,
         framework: str,
         module_call: CodeType | None,
+        census: "Callable[[], Census]",
     ) -> None:
-        self.allocator, self._framework = allocator, framework
+        self.allocator, self._framework, self._census = allocator, framework, census
         self.layout = interpreter.describe(module_call)  # which the core reads for good
         # A request of Paddle's is made under its locks, which a tensor's finaliser would take.
         self.layout.collects_in_requests = framework == "torch"
@@ -45,22 +43,7 @@ class Attachment:
     def detective(self) -> "Detective":
         from tessalloc._diagnosis.detective import Detective  # most jobs never need these
 
-        census = importlib.import_module(f"tessalloc._adapters.{self._framework}.census")
-        return Detective(self.allocator, census.take, self._framework == "torch")
-
-    def refusal(self, text: str) -> Copy | None:
-        """The live blocks at the refusal that this error tells of, if it is ours to explain."""
-        ours = _OUR_ERROR.match(text)
-        # An error that has been explained may be made again, as by pickle or a loader's worker.
-        if not ours or "\nThis is " not in text or "\nLive by role: " in text:
-            return None
-        try:
-            copy = Copy(self.allocator, int(ours[1]), at_refusal=True)
-        except (RuntimeError, ValueError) as error:  # after a fork, or a device that is not ours
-            if not is_own(error):
-                raise
-            return None
-        return copy if copy.figures.request.bytes else None
+        return Detective(self.allocator, self._census(), self._framework == "torch")
 
     def explained(
         self,
@@ -76,6 +59,7 @@ class Attachment:
         except Exception as failure:  # the error matters more than its details
             if not is_own(failure):
                 raise
+            text = refusals.rewritten(text, copy.figures)
             return f"{text}\nWho holds the memory could not be found: {failure!r}"
 
     def warn_of_growth(self) -> None:

@@ -1,27 +1,19 @@
 """Puts the findings into the error, the warning of growth and `explain()`."""
 
 import ctypes
-import re
 import time
 from collections.abc import Callable
 
-from tessalloc._diagnosis import explanation, keepers, piles, stacks, verdicts
+from tessalloc._diagnosis import explanation, keepers, piles, refusals, stacks, verdicts
 from tessalloc._diagnosis.allowance import Allowance
 from tessalloc._diagnosis.effort import BRIEF, THOROUGH, Effort
 from tessalloc._diagnosis.explanation import Explanation
+from tessalloc._diagnosis.refusals import Finding
 from tessalloc._diagnosis.scene import Copy, Scene, total
-from tessalloc._diagnosis.verdicts import Finding
 from tessalloc._native import core
 
 Census = Callable[[Scene, Effort, BaseException | None, BaseException | None], None]
-# The lines that training/verdict.cpp writes.
-_CORES_WORDS = re.compile(
-    r"(?P<opening>.*?)\n(?P<position>This is [^\n]*?\)\.) Verdict: (?P<verdict>\w+)\. "
-    r"(?P<evidence>[^\n]*)\nCure: (?P<cure>[^\n]*)(?P<bound>\nA (capacity|limit) of [^\n]*)?"
-    r"(?P<rest>.*)",
-    re.DOTALL,
-)
-_POINTER = " `tessalloc fit SCRIPT` measures whole steps, and says which batch would fit."
+_LOOK = "Look for tensors that are kept from step to step, such as losses without .item()."
 _TURNS = 8
 _TOO_MANY_ERRORS = "Many requests have just been refused, so this one was not examined."
 
@@ -49,11 +41,11 @@ class Detective:
         return scene, found, explanation.explain(scene, found.growing + found.swelling)
 
     def explain(self, device: int, handled: BaseException | None) -> Explanation:
-        return self._examine(Copy(self._allocator, device, False), THOROUGH, None, handled)[2]
+        return self._examine(Copy(self._allocator, device), THOROUGH, None, handled)[2]
 
     def complete_warning(self, device: int, text: str) -> str | None:
         """None if the growth is harmless. The core then asks again at each step."""
-        copy = Copy(self._allocator, device, False)
+        copy = Copy(self._allocator, device)
         live, available = copy.figures.live_bytes, copy.figures.available_bytes
         if live < self._harmless_up_to.get(device, 0):
             return None
@@ -68,15 +60,14 @@ class Detective:
             if total(b for b in found.settled if b.role == stacks.OPTIMIZER) >= available / 50:
                 self._harmless_up_to[device] = live + available // 16
                 return None
-            return "\n".join([text, *facts.facts()])
+            return "\n".join([f"{text} {_LOOK}", *facts.facts()])
         blocks = found.growing + found.swelling
         if not found.swelling and piles.has_paused(blocks, scene):  # as a cache does that is full
             self._harmless_up_to[device] = live + available // 256
             return None
         facts["keepers"] = explanation.keepers_of(blocks)
-        cause = text.partition(" Look for ")[0]
         cure = f"Cure: {verdicts.growth_cure(blocks, scene)}"
-        return "\n".join([cause, cure, *facts.facts("growth")])
+        return "\n".join([text, cure, *facts.facts("growth")])
 
     def rewrite_error(
         self,
@@ -87,11 +78,8 @@ class Detective:
         is_fatal: bool,
     ) -> str:
         """A job that catches errors in a loop gets a few examined, and a fatal one always is."""
-        words = _CORES_WORDS.fullmatch(text)
-        if not words:
-            return text
-        by_steps = Finding(words["verdict"], words["evidence"], words["cure"])
         request, figures = copy.figures.request, copy.figures
+        by_steps = refusals.by_steps(figures)
         key = (copy.device, request.stack, request.bytes, figures.live_bytes, by_steps, not handled)
         is_probe = request.bytes > figures.available_bytes
         if self._latest and self._latest[0] == key and not is_fatal:
@@ -100,7 +88,6 @@ class Detective:
             began = time.monotonic()
             effort = THOROUGH if is_fatal else BRIEF
             scene, found, explained = self._examine(copy, effort, error, handled)
-            scene.job.offloads = "Offloading " in words["opening"]
             finding = verdicts.judge(scene, found, by_steps)
             is_growth = finding.verdict == "growth" and explained["growth"]
             facts = explained.facts("growth" if is_growth else "lines")
@@ -113,11 +100,9 @@ class Detective:
             finding = by_steps if is_probe else verdicts.unexamined(by_steps, _TOO_MANY_ERRORS)
             facts, has_steps = [], True
 
-        position = f"{words['position']} " if has_steps else ""
-        lines = [f"{position}Verdict: {finding.verdict}. {finding.evidence}"]
-        lines += [f"Cure: {finding.cure}", *facts]
-        if finding.more_memory_helps and words["bound"]:
-            points_on = self._has_fit and finding.verdict in ("too_large", "outlier")
-            lines.append(words["bound"].lstrip() + _POINTER * points_on)
+        lines = refusals.lines(figures, finding, facts, has_steps, self._has_fit)
+        verdict = core.verdict_numbers()[finding.verdict]
+        settle = core.library().tessalloc_settle_refusal
+        core.check(settle(self._allocator, copy.device, figures.refusal, verdict))
         core.remark(self._allocator, copy.device, "\n".join(["error", *lines]))
-        return "\n".join([words["opening"], *lines]) + words["rest"]
+        return refusals.rewritten(text, figures, lines)

@@ -15,6 +15,7 @@ from types import CellType, CodeType, FrameType
 from typing import Any
 
 from tessalloc._native.structs import Interpreter
+from tessalloc._os.addresses import holds_word
 from tessalloc._support.interruptions import OwnFailures
 
 _FUNCTIONS = {
@@ -77,7 +78,11 @@ def _describes_callers(layout: Interpreter) -> bool:
         # Read here, since a helper's frame would be the current one.
         current = ctypes.c_size_t.from_address(state + layout.frame_in_state).value
         if layout.frame_in_cframe >= 0:
+            if not holds_word(current + layout.frame_in_cframe):
+                return False
             current = ctypes.c_size_t.from_address(current + layout.frame_in_cframe).value
+        if current != _data(own):
+            return False
         frame, code = _data(caller), id(caller.f_code)
         at = frame + layout.instruction_in_frame
         if layout.instructions_in_code:
@@ -85,8 +90,7 @@ def _describes_callers(layout: Interpreter) -> bool:
         else:
             offset = 2 * ctypes.c_int.from_address(at).value
         return bool(
-            current == _data(own)
-            and _word(current + layout.previous_in_frame) == frame
+            _word(current + layout.previous_in_frame) == frame
             and _word(frame + layout.code_in_frame) & ~_TAGS == code
             and _word(frame + layout.locals_in_frame) & ~_TAGS == id(layout)
             and offset == caller.f_lasti

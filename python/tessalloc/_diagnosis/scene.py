@@ -1,6 +1,7 @@
 """A device's live blocks at one moment, and all that is found out about them."""
 
 import ctypes
+import functools
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -39,7 +40,6 @@ class Job:
     optimizers: int = 0
     is_evaluating: bool = False  # the running module is in evaluation mode
     batch: int | None = None  # of the running module's input
-    offloads: bool = False
     full_state: int = 0  # weights, gradients and optimizer state, once all exist
     reuses_weights: bool = False  # the live graphs use each parameter many times
 
@@ -56,20 +56,21 @@ class Job:
 class Copy:
     """What the core says, unread. This is all that an error costs until it is shown."""
 
-    def __init__(self, allocator: ctypes.c_void_p, device: int, at_refusal: bool) -> None:
-        self.allocator, self.device = allocator, device
-        self.figures = structs.Situation()
-        room = 0
+    def __init__(self, allocator: ctypes.c_void_p, subject: int | str) -> None:
+        """Of a device now, or of the refusal that an error's text tells of."""
+        self.allocator, self.figures, room = allocator, structs.Situation(), 0
+        if isinstance(subject, int):
+            read = functools.partial(core.library().tessalloc_get_situation, allocator, subject)
+        else:
+            text = subject.encode(errors="replace")
+            read = functools.partial(core.library().tessalloc_find_refusal, allocator, text)
         while True:
             self._blocks = ctypes.create_string_buffer(room * _BLOCK.size)
-            core.check(
-                core.library().tessalloc_get_situation(
-                    allocator, device, at_refusal, ctypes.byref(self.figures), self._blocks, room
-                )
-            )
+            core.check(read(ctypes.byref(self.figures), self._blocks, room))
             if self.figures.blocks <= room:
-                return
+                break
             room = self.figures.blocks + 64
+        self.device: int = subject if isinstance(subject, int) else self.figures.device
 
     def rows(self) -> Iterable[tuple[int, ...]]:
         return _BLOCK.iter_unpack(self._blocks.raw[: self.figures.blocks * _BLOCK.size])
@@ -121,7 +122,7 @@ class Scene:
 
     def still_live(self) -> dict[int, Block]:
         """By address. It marks the others as gone."""
-        now = {row[2] for row in Copy(self._copy.allocator, self.device, False).rows()}
+        now = {row[2] for row in Copy(self._copy.allocator, self.device).rows()}
         for block in self.blocks:
             block.is_gone = block.number not in now
         return {block.address: block for block in self.blocks if not block.is_gone}

@@ -1,10 +1,9 @@
 """Why a request was refused. docs/out-of-memory.md has the rules, in the order of `judge`."""
 
-from typing import NamedTuple
-
 from tessalloc._diagnosis import keepers, stacks
 from tessalloc._diagnosis.explanation import keepers_of, lines_of, name_keeper
 from tessalloc._diagnosis.piles import Piles, is_one_chain, spans_steps
+from tessalloc._diagnosis.refusals import Finding
 from tessalloc._diagnosis.scene import Block, Scene, total, weight
 from tessalloc._native import structs
 from tessalloc._support.sizes import format_size
@@ -21,13 +20,6 @@ _RELEASES = {
 }
 _OFFLOAD = "Or let `tessalloc run --offload` move saved activations to the host."
 _TOO_MANY_OBJECTS = "The job has more Python objects than could be searched in the time allowed."
-
-
-class Finding(NamedTuple):
-    verdict: str
-    evidence: str
-    cure: str
-    more_memory_helps: bool = True
 
 
 def _kept_by(blocks: list[Block]) -> str:
@@ -240,7 +232,7 @@ class _Judge:
         has_gradients = self._activity == stacks.BACKWARD or self._scene.bytes_in(stacks.GRADIENTS)
         if job.is_evaluating or not (job.optimizers or has_gradients):
             return f"{_no_grad(self._scene)} {cure}"
-        return f"{cure} {_OFFLOAD}" if job.is_torchs and not job.offloads else cure
+        return f"{cure} {_OFFLOAD}" if job.is_torchs and not self._scene.figures.offloads else cure
 
     def no_more_than_before(self) -> Finding | None:
         if not self._fitted:

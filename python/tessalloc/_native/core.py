@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import itertools
 import os
 
 from tessalloc._native.structs import (
@@ -11,6 +12,7 @@ from tessalloc._native.structs import (
     HostLimit,
     Lifetime,
     OffloadStats,
+    Situation,
     Stats,
     Switches,
 )
@@ -50,7 +52,10 @@ def library() -> ctypes.CDLL:
     core.tessalloc_read_switches.argtypes = [text, pointer, size]
     core.tessalloc_get_host_memory.argtypes = [pointer, size]
     core.tessalloc_set_interpreter.argtypes = [pointer, pointer]
-    core.tessalloc_get_situation.argtypes = [pointer, *[ctypes.c_int] * 2, pointer, pointer, size]
+    core.tessalloc_get_situation.argtypes = [pointer, ctypes.c_int, pointer, pointer, size]
+    core.tessalloc_find_refusal.argtypes = [pointer, text, pointer, pointer, size]
+    core.tessalloc_last_refusal.restype = ctypes.POINTER(Situation)
+    core.tessalloc_settle_refusal.argtypes = [pointer, ctypes.c_int, ctypes.c_uint64, ctypes.c_int]
     core.tessalloc_get_text.argtypes = [pointer, ctypes.c_int, ctypes.c_uint64, pointer]
     core.tessalloc_remark.argtypes = [pointer, ctypes.c_int, text]
     core.tessalloc_collect_cycles.argtypes = [pointer, ctypes.c_int, ctypes.c_int, pointer]
@@ -64,6 +69,15 @@ def library() -> ctypes.CDLL:
 def last_error() -> str:
     message: bytes = library().tessalloc_last_error()
     return message.decode(errors="replace")
+
+
+def last_refusal() -> Situation:
+    return Situation.from_buffer_copy(library().tessalloc_last_refusal().contents)
+
+
+def verdict_numbers() -> dict[str, int]:
+    names = itertools.takewhile(bool, map(verdict_name, itertools.count(1)))
+    return {str(name): number for number, name in enumerate(names, 1)}
 
 
 def verdict_name(verdict: int) -> str | None:

@@ -155,9 +155,14 @@ class Situation(ctypes.Structure):
             (name, ctypes.c_uint64)
             for name in (
                 *("live_bytes", "pool_bytes", "available_bytes", "other_bytes", "shortfall_bytes"),
-                *("sample_bytes", "allocations", "steps", "verdict", "blocks"),
+                *("sample_bytes", "allocations", "steps", "blocks", "device", "epochs", "refusal"),
+                *("verdict", "need_bytes", "usual_bytes", "floor_bytes", "newcomer_bytes"),
+                *("pile_bytes", "pile_steps", "pile_blocks", "pile_block_bytes", "enough_bytes"),
+                *("is_limited", "enough_spill_bytes", "offloads"),
+                *("opening_length", "message_length"),
             )
         ),
+        ("phase", ctypes.c_char * 72),
     ]
 
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable, Iterator
 
 from tessalloc._native import core
-from tessalloc._training import spill
 from tessalloc.host import bulletin, malloc, reporter
 
 _SECONDS_BETWEEN_SAFE_POINTS = 0.1
@@ -22,7 +21,6 @@ class _Progress:
         self.script_ends_epochs = False
         self.script_phases: list[str] = []
         self.detected_phase = "train"
-        self.spilling: list[ctypes.c_void_p] = []  # as of the last step's end
         self.next_safe_point = 0.0
         self.at_safe_points: list[Callable[[], None]] = []
 
@@ -38,29 +36,15 @@ class _Progress:
 
     def end_step(self, epoch_fraction: float) -> None:
         self.pass_safe_point()
-        self.spilling = []
         for allocator in self.cores.values():
-            spilled = ctypes.c_size_t()
-            status = core.library().tessalloc_end_step(
-                allocator, epoch_fraction, ctypes.byref(spilled)
-            )
-            core.check(status)
-            if spilled.value:
-                self.spilling.append(allocator)
+            core.check(core.library().tessalloc_end_step(allocator, epoch_fraction, None))
         for listener in step_listeners.copy():
             listener()
-        self.bring_back_spilled()
-
-    def bring_back_spilled(self) -> None:
-        """It needs an idle GPU, which is likelier before a batch or an epoch than after a step."""
-        for allocator in self.spilling:
-            spill.bring_back(allocator)
 
     def end_epoch(self) -> None:
         malloc.purge()
         for allocator in self.cores.values():
             core.check(core.library().tessalloc_end_epoch(allocator))
-        self.bring_back_spilled()
 
     def announce_phase(self) -> None:
         for allocator in self.cores.values():
@@ -123,7 +107,6 @@ def allocators() -> list[ctypes.c_void_p]:
 
 def detected_batch() -> None:
     _progress.pass_safe_point()
-    _progress.bring_back_spilled()
 
 
 def detected_step(epoch_fraction: float) -> None:

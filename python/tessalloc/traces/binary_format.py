@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from tessalloc._diagnosis.stacks import Stacks
+from tessalloc._native import core
 from tessalloc.traces import caveats
 from tessalloc.traces.events import Observed, Recording
 
@@ -20,6 +21,7 @@ _DETAIL = 15
 _MILLISECONDS, _STACK_OF_BLOCK, _STACK_OF_REFUSAL, _CHARACTERS, _END_OF_TEXT, _END_OF_REMARK = (
     range(1, 7)
 )
+_EARLIER_BLOCK, _SHOWN_REFUSAL, _FINAL_VERDICT = 7, 8, 9
 _CHARACTERS_PER_WORD = 5
 
 
@@ -39,6 +41,18 @@ def _read_header(file: IO[bytes]) -> Observed:
     return Observed(device_bytes, device_bytes, run=run)
 
 
+def _index(number: int, count: int, kind: str) -> int:
+    if not 0 <= number < count:
+        raise ValueError(f"it names a {kind} that has not been recorded")
+    return number
+
+
+def _verdict_in(error: str) -> int:
+    """A stored trace may have the final verdict only in the error's text."""
+    verdicts = core.verdict_numbers().items()
+    return next((number for name, number in verdicts if f"Verdict: {name}." in error), 0)
+
+
 class _Reader:
     def __init__(self, observed: Observed) -> None:
         self.recording, self._observed = Recording(), observed
@@ -46,9 +60,13 @@ class _Reader:
         self._allocations = self._reserved = self._spilled = 0
         # The latest, if no step has ended since: its moment, size and verdict, and the allocations.
         self._refusal: tuple[int, int, int, int] | None = None
-        self._refused_size = self._refused_stack = 0
+        self._refused_sizes: list[int] = []
+        self._refused_stack = 0
+        # What the next details are about, if that is not the latest allocation or refusal.
+        self._block = self._shown_refusal = -1
+        self._final_verdict = 0
         self._shown: list[int] = []  # the sizes of the refusals whose errors were shown
-        self._error: tuple[int, str] | None = None
+        self._error: tuple[int, str, int] | None = None  # of the latest refusal, with its verdict
         self._characters = bytearray()
         self._texts = [""]
         self._stacks = Stacks(self._text)
@@ -83,7 +101,8 @@ class _Reader:
             observed.capacity_bytes = number
         elif kind == _REFUSAL:
             self._refusal = (len(recording), number, tag, self._allocations)
-            self._refused_size, self._refused_stack, self._error = number, 0, None
+            self._refused_sizes.append(number)
+            self._refused_stack, self._error = 0, None
         else:
             raise ValueError(f"unknown kind {kind}")
 
@@ -101,7 +120,14 @@ class _Reader:
         """A tag from a later release is passed over."""
         details = self._details
         if tag == _STACK_OF_BLOCK and details.stack_keys:
-            details.stack_keys[-1] = self._stack_key(number)
+            details.stack_keys[self._block] = self._stack_key(number)
+            self._block = -1
+        elif tag == _EARLIER_BLOCK:
+            self._block = _index(number, len(details.stack_keys), "block")
+        elif tag == _SHOWN_REFUSAL:
+            self._shown_refusal = _index(number - 1, len(self._refused_sizes), "refusal")
+        elif tag == _FINAL_VERDICT:
+            self._final_verdict = number
         elif tag == _MILLISECONDS:
             details.times.extend((len(self.recording), 1000 * number))
         elif tag == _STACK_OF_REFUSAL:
@@ -113,10 +139,16 @@ class _Reader:
             if tag == _END_OF_TEXT:
                 self._texts.append(text)
             elif text.startswith("error\n"):
-                self._error = (len(self.recording), text)
-                self._shown.append(self._refused_size)
+                self._add_error(text)
             else:
                 details.remarks.append((len(self.recording), text))
+
+    def _add_error(self, text: str) -> None:
+        shown, verdict = self._shown_refusal, self._final_verdict or _verdict_in(text)
+        self._shown_refusal, self._final_verdict = -1, 0
+        self._shown.append(self._refused_sizes[shown] if self._refused_sizes else 0)
+        if shown in (-1, len(self._refused_sizes) - 1):
+            self._error = (len(self.recording), text, verdict)
 
     def finish(self, is_whole: bool) -> None:
         details, remarks = self._details, {text for _, text in self._details.remarks}
@@ -124,11 +156,13 @@ class _Reader:
             moment, size, self._observed.verdict, _ = self._refusal
             self.recording.end_with(moment, self._allocations, size)
             details.stack_keys[-1] = self._refused_stack
-            details.remarks += [self._error] if self._error else []
+            if self._error:
+                details.remarks.append(self._error[:2])
+                self._observed.verdict = self._error[2] or self._observed.verdict
             details.caveats.append(caveats.ends_in_refusal(size))
         else:
             # cuDNN provokes refusals on purpose. No error is shown for those, and a step follows.
-            if sizes := self._shown or ([self._refused_size] if self._refusal else []):
+            if sizes := self._shown or (self._refused_sizes[-1:] if self._refusal else []):
                 details.caveats.append(caveats.caught_refusals(len(sizes), max(sizes)))
             if "failed" in remarks:
                 details.caveats.append(caveats.FAILED)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tessalloc._diagnosis import refusals
 from tessalloc._native import core, structs
 from tessalloc._os import files
 from tessalloc._support import outputs
@@ -160,7 +161,7 @@ def replay(
             "epoch": recording.marks_before(served.value, "epoch") + 1,
             "step": recording.marks_before(served.value, "step") + 1,
             "requested_bytes": recording.size_at(served.value),
-            "message": core.last_error(),
+            "message": refusals.rewritten(core.last_error(), core.last_refusal()),
         }
     else:
         core.check(status)

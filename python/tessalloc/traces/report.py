@@ -1,6 +1,5 @@
 """`tessalloc report`: a recorded job's memory on one page that needs no network."""
 
-import re
 from collections.abc import Sequence
 from html import escape
 from pathlib import Path
@@ -53,9 +52,9 @@ def _describe_run(recording: Recording, result: dict[str, Any]) -> list[str]:
     """Of a trace on its own device, where the run is a better witness than a replay."""
     assert recording.observed
     errors = [text for _, text in recording.details.remarks if text.startswith("error\n")]
-    if errors and (said := re.search(r"Verdict: \w+", errors[-1])):
-        return [said[0], *errors[-1].splitlines()[1:]]
     verdict = core.verdict_name(recording.observed.verdict)
+    if verdict and errors:
+        return [f"Verdict: {verdict}", *errors[-1].splitlines()[1:]]
     if verdict and result["verdict"] == verdict:
         return _describe_replay(recording, result)
     if verdict:  # such as other processes, which a replay does not have

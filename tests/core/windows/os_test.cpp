@@ -6,12 +6,12 @@
 #include <numeric>
 
 #include "../fixture.h"
+#include "insight/trace_writer.h"
 #include "os/file.h"
 #include "os/host_memory.h"
 #include "os/this_process.h"
 #include "os/windows/win32.h"
 #include "settings/settings.h"
-#include "trace/trace_writer.h"
 
 // It needs windows.h first.
 #include <psapi.h>
@@ -33,7 +33,7 @@ TEST_F(WindowsFiles, ATraceGrowsThroughSeveralMappings) {
   std::iota(written.begin(), written.end(), 1);
   {
     TraceWriter writer(path, 1, kGiB);
-    for (const uint64_t number : written) writer.write(TraceWriter::kFree, number);
+    for (const uint64_t number : written) writer.write({Event::kFree, number, 0});
   }
   std::vector<uint64_t> found(written.size());
   std::ifstream(std::filesystem::u8path(path), std::ios::binary)

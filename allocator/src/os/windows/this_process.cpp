@@ -34,8 +34,6 @@ void name_this_thread(const char* name) {
   }
 }
 
-uint64_t this_thread_id() { return GetCurrentThreadId(); }
-
 bool is_wsl() { return false; }
 
 }  // namespace tessalloc::os

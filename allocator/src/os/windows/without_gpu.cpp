@@ -3,7 +3,6 @@
 #include "os/capture_watch.h"
 #include "os/host_memory.h"
 #include "os/library.h"
-#include "os/other_threads.h"
 #include "os/preload/retry.h"
 #include "os/relink.h"
 #include "os/socket.h"
@@ -34,8 +33,6 @@ NodePreference::~NodePreference() {}  // NOLINT(modernize-use-equals-default)
 void serve_wrappers(MakeRoom, ExplainIpc) {}
 bool relink(const Relinking&) { return false; }
 bool relink_import(const void*, const char*, void*) { return false; }
-bool other_threads_are_stopped(const std::vector<uint64_t>&) { return false; }
-std::vector<std::string_view> calling_functions() { return {}; }
 
 Nonce random_nonce() { refuse_to_share(); }
 StopSignal::StopSignal() { refuse_to_share(); }

@@ -10,22 +10,35 @@ from typing import TYPE_CHECKING
 
 import paddle
 from tessalloc._adapters.paddle import backward_passes
+from tessalloc._diagnosis import refusals
 from tessalloc._diagnosis.attachment import Attachment
+from tessalloc._diagnosis.scene import Copy
 from tessalloc._native import core
 from tessalloc._support.errors import TessallocError
 from tessalloc._training import progress
 
 if TYPE_CHECKING:
+    from tessalloc._diagnosis.detective import Census
     from tessalloc._diagnosis.explanation import Explanation
 
+_allocator = ctypes.c_void_p()
 _current: Attachment | None = None
 
 
 def _rewrite(words: bytes) -> str:
     text = words.decode(errors="replace")
-    if _current and (copy := _current.refusal(text)):
+    copy = Copy(_allocator, text)
+    if not copy.figures.refusal:
+        return text
+    if _current:
         return _current.explained(text, copy, None, sys.exc_info()[1], is_fatal=False)
-    return text
+    return refusals.rewritten(text, copy.figures)
+
+
+def _census() -> "Census":
+    from tessalloc._adapters.paddle import census  # most jobs never need it
+
+    return census.take
 
 
 def _shows_its_tensors() -> bool:
@@ -35,12 +48,13 @@ def _shows_its_tensors() -> bool:
 
 
 def begin(allocator: ctypes.c_void_p, adapter: ctypes.CDLL) -> None:
-    global _current
+    global _allocator, _current
+    _allocator = allocator
+    adapter.tessalloc_paddle_rewrite_errors(ctypes.py_object(_rewrite))
     if not _shows_its_tensors():
         return
-    _current = Attachment(allocator, "paddle", paddle.nn.Layer.__call__.__code__)
+    _current = Attachment(allocator, "paddle", paddle.nn.Layer.__call__.__code__, _census)
     backward_passes.watch()
-    adapter.tessalloc_paddle_rewrite_errors(ctypes.py_object(_rewrite))
 
     def at_safe_point() -> None:
         if adapter.tessalloc_paddle_is_serving():

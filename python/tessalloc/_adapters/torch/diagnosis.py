@@ -16,12 +16,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from tessalloc._adapters.torch import backward_passes
+from tessalloc._diagnosis import refusals
 from tessalloc._diagnosis.attachment import Attachment
+from tessalloc._diagnosis.scene import Copy
 from tessalloc._native import core
 from tessalloc._support import notices
 from tessalloc._training import progress
 
 if TYPE_CHECKING:
+    from tessalloc._diagnosis.detective import Census
     from tessalloc._diagnosis.explanation import Explanation
 
 _UNREAD = "_tessalloc_unread"
@@ -44,10 +47,13 @@ def _after_step() -> None:
 def _note_error(error: BaseException, *arguments: object) -> None:
     RuntimeError.__init__(error, *arguments)
     text = arguments[0] if len(arguments) == 1 else None
-    if not (_current and isinstance(text, str) and (copy := _current.refusal(text))):
+    if not (_current and isinstance(text, str)):
+        return
+    copy = Copy(_current.allocator, text)
+    if not copy.figures.refusal:  # it is someone else's, or is being made again, as by pickle
         return
     vars(error)[_UNREAD] = (text, copy)
-    error.args = (text.partition("\n")[0],)  # the core's verdict may yet be overruled
+    error.args = (refusals.opening(text, copy.figures),)  # the verdict is not yet settled
     # An interactive interpreter lets go of its last error before it shows this one.
     if vars(sys).get("last_traceback") is not None:
         _complete(error, sys.exc_info()[1], is_fatal=False)
@@ -57,8 +63,7 @@ def _complete(error: BaseException, handled: BaseException | None, is_fatal: boo
     if getattr(_thread, "is_busy", False) or not (unread := vars(error).get(_UNREAD)):
         return
     text, copy = unread
-    opening = text.partition("\n")[0]
-    if not (_current and error.args and error.args[0] == opening):
+    if not (_current and error.args and error.args[0] == refusals.opening(text, copy.figures)):
         vars(error).pop(_UNREAD, None)
         return  # the script has put its own words there
     _thread.is_busy = True
@@ -90,11 +95,17 @@ def _reduce_error(error: BaseException) -> Any:
     return RuntimeError.__reduce__(error)
 
 
+def _census() -> "Census":
+    from tessalloc._adapters.torch import census  # most jobs never need it
+
+    return census.take
+
+
 def begin(allocator: ctypes.c_void_p) -> None:
     global _current
     module_call = getattr(torch.nn.Module.__call__, "__code__", None)
     is_first = _current is None
-    _current = Attachment(allocator, "torch", module_call)
+    _current = Attachment(allocator, "torch", module_call, _census)
     if is_first:
         backward_passes.watch()
         progress.call_at_safe_points(_at_safe_point)

@@ -116,7 +116,7 @@ class _Trial:
         setattr(owner, name, getattr(torch, "_disable_dynamo", lambda f: f)(count_and_call))
 
     def _figures(self, device: int) -> tuple[int, int]:
-        figures = Copy(self._allocator, device, at_refusal=False).figures
+        figures = Copy(self._allocator, device).figures
         return figures.allocations, core.lifetime(self._allocator, device).peak_live_bytes
 
     def _watch_requests(self) -> None:
@@ -133,7 +133,7 @@ class _Trial:
             return
         self._has_ended = True
         device = torch.cuda.current_device()
-        scene = Scene(Copy(self._allocator, device, at_refusal=False))
+        scene = Scene(Copy(self._allocator, device))
         census.take(scene, THOROUGH, None, None)
         trains = self._has_stepped
         batches = self._batches[True] if trains else self._batches[False] + self._batches[True]

@@ -1,4 +1,4 @@
-#include "origins/python_stack.h"
+#include "insight/python_stack.h"
 
 #include <algorithm>
 

@@ -6,8 +6,8 @@
 #include <optional>
 #include <string>
 
-#include "training/size_census.h"
-#include "training/step_history.h"
+#include "insight/size_census.h"
+#include "insight/step_history.h"
 
 namespace tessalloc {
 
@@ -21,7 +21,7 @@ struct StepEnd {
 struct Pile {
   size_t rise;
   uint64_t steps;
-  std::string sizes;
+  Gain mostly;
 };
 
 // Where one device's job is, and how its steps went. Its memory is bounded.
@@ -50,6 +50,8 @@ class Timeline {
   void withdraw_warning() { warned_ = false; }
 
   std::string phase = "train";
+  // The least that the context, other libraries and other processes have been seen to hold.
+  size_t fewest_others = SIZE_MAX;
 
  private:
   uint64_t epoch_length() const;

@@ -1,8 +1,10 @@
-#include "training/timeline.h"
+#include "insight/timeline.h"
 
 #include <algorithm>
 #include <cmath>
 #include <utility>
+
+#include "support/units.h"
 
 namespace tessalloc {
 namespace {
@@ -115,11 +117,11 @@ std::optional<std::string> Timeline::take_warning() {
       const uint64_t epoch = epochs_ + 1 + (end - 1 - epoch_ends_[0]) / length;
       when.insert(0, "in epoch " + std::to_string(epoch) + ", ");
     }
+    const Gain gain = top_census_.growth_since(base_census_, trend.rise);
     return "steady growth: live memory at the end of a step rises by " +
-           format_size(static_cast<size_t>(trend.per_step)) + " a step, mostly in " +
-           top_census_.growth_since(base_census_, trend.rise) + ". At this rate it runs out " +
-           when +
-           ". Look for tensors that are kept from step to step, such as losses without .item().";
+           format_size(static_cast<size_t>(trend.per_step)) + " a step, mostly in blocks " +
+           (gain.count ? "of about " + format_size(gain.size) : "that keep getting larger") +
+           ". At this rate it runs out " + when + '.';
   }
   return std::nullopt;
 }

@@ -9,7 +9,8 @@
 #include <memory>
 #include <string>
 
-#include "trace/trace_file.h"
+#include "blocks/events.h"
+#include "insight/trace_file.h"
 
 namespace tessalloc {
 
@@ -20,23 +21,7 @@ class GuardedMapping;
 // For one thread at a time. Trouble with the file ends the trace with a warning, never the job.
 class TraceWriter {
  public:
-  enum Kind : uint8_t {
-    kAllocate = 1,
-    kFree,
-    kRecordStream,
-    kStep,
-    kEval,
-    kEpoch,
-    kTrain,
-    kReserved,
-    kSpilled,
-    kCapacity,
-    kRefusal,
-    kOffloaded,
-    kOffloadWait,
-    kDetail = 15,
-  };
-  // The tags of kDetail.
+  // The tags of the words that are no event.
   enum Detail : uint8_t {
     kMilliseconds = 1,
     kStackOfBlock,
@@ -44,6 +29,9 @@ class TraceWriter {
     kCharacters,
     kEndOfText,
     kEndOfRemark,
+    kEarlierBlock,
+    kShownRefusal,
+    kFinalVerdict,
   };
 
   static constexpr size_t kLargestNumber = (size_t{1} << 44) - 1;
@@ -54,23 +42,22 @@ class TraceWriter {
   TraceWriter(const TraceWriter&) = delete;
   TraceWriter& operator=(const TraceWriter&) = delete;
 
-  void write(Kind kind, uint64_t number = 0, uint64_t tag = 0) {
-    const uint64_t word = number << 20 | (tag & 0xffff) << 4 | kind;
-    // If the last word is gone, the file now holds what someone else has put there.
-    if (kind == kStep || next_ == end_ || next_[-1] != last_word_) return check_and_write(word);
-    *next_++ = last_word_ = word;
-  }
-
-  void write_allocation(size_t bytes, size_t stream) {
-    constexpr uint64_t kAllocationsBetweenTimes = 128;
-    if (allocations_++ % kAllocationsBetweenTimes == 0) write_time();
-    write(kAllocate, bytes, stream);
-  }
-
-  void write_time();
+  void write(const Event& event);
+  void write_detail(Detail tag, uint64_t number) { write_word(kDetail, number, tag); }
+  void write_stack_of(uint64_t block, uint32_t stack);
   void write_text(Detail end, const std::string& text);
 
  private:
+  static constexpr uint8_t kDetail = 15;
+
+  void write_word(uint8_t kind, uint64_t number, uint64_t tag) {
+    const uint64_t word = number << 20 | (tag & 0xffff) << 4 | kind;
+    // If the last word is gone, the file now holds what someone else has put there.
+    if (kind == Event::kStep || next_ == end_ || next_[-1] != last_word_)
+      return check_and_write(word);
+    *next_++ = last_word_ = word;
+  }
+  void write_time();
   // Checks that the file is intact and that the mapping is safe; see Note [Truncated under a
   // mapping]. While it is not, every word comes here and is written by a system call.
   void check_and_write(uint64_t word);

@@ -1,4 +1,4 @@
-#include "training/peak_history.h"
+#include "policy/peak_history.h"
 
 #include <algorithm>
 

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "training/peak_history.h"
+#include "policy/peak_history.h"
 
 namespace tessalloc {
 

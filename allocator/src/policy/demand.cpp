@@ -1,4 +1,4 @@
-#include "training/demand.h"
+#include "policy/demand.h"
 
 #include <algorithm>
 #include <utility>

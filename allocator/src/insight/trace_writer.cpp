@@ -1,4 +1,4 @@
-#include "trace/trace_writer.h"
+#include "insight/trace_writer.h"
 
 #include <algorithm>
 #include <stdexcept>
@@ -61,9 +61,24 @@ void TraceWriter::prepare_next(std::unique_ptr<os::GuardedMapping> finished) {
                        });
 }
 
+void TraceWriter::write(const Event& event) {
+  constexpr uint64_t kAllocationsBetweenTimes = 128;
+  if (event.kind == Event::kStep ||
+      (event.kind == Event::kAllocate && allocations_++ % kAllocationsBetweenTimes == 0)) {
+    write_time();
+  }
+  write_word(event.kind, event.number, event.tag);
+}
+
+void TraceWriter::write_stack_of(uint64_t block, uint32_t stack) {
+  // Another thread may have allocated since.
+  if (block + 1 != allocations_) write_detail(kEarlierBlock, block);
+  write_detail(kStackOfBlock, stack);
+}
+
 void TraceWriter::write_time() {
   const auto passed = std::chrono::steady_clock::now() - began_;
-  write(kDetail, static_cast<uint64_t>(passed / std::chrono::milliseconds(1)), kMilliseconds);
+  write_detail(kMilliseconds, static_cast<uint64_t>(passed / std::chrono::milliseconds(1)));
 }
 
 void TraceWriter::write_text(Detail end, const std::string& text) {
@@ -71,9 +86,9 @@ void TraceWriter::write_text(Detail end, const std::string& text) {
   for (size_t at = 0; at < text.size(); at += kBytesPerWord) {
     uint64_t characters = 0;
     text.copy(reinterpret_cast<char*>(&characters), kBytesPerWord, at);
-    write(kDetail, characters, kCharacters);
+    write_detail(kCharacters, characters);
   }
-  write(kDetail, 0, end);
+  write_detail(end, 0);
   if (end == kEndOfRemark) write_time();
 }
 

@@ -1,14 +1,13 @@
 #pragma once
 
 #include <cstddef>
-#include <string>
 
-#include "tessalloc/tessalloc.h"
-#include "training/timeline.h"
+#include "insight/timeline.h"
+#include "tessalloc/origins.h"
 
 namespace tessalloc {
 
-// The facts of a refused request.
+// The facts of a refused request, or with no `bytes` those of the device alone.
 struct Refusal {
   size_t bytes;
   size_t live;      // outside private pools
@@ -16,7 +15,6 @@ struct Refusal {
   size_t ours;      // what we hold or could still take, spilled bytes included
   size_t total;
   size_t others;             // held by the context, other libraries and other processes
-  size_t others_earlier;     // the least seen while the job ran
   bool can_spill;            // were there a budget for it
   size_t headroom_of_spill;  // what a job that may spill leaves free on the device
   bool limited;              // by the memory fraction, rather than by the device
@@ -24,13 +22,13 @@ struct Refusal {
   size_t shortfall;          // so much more would have served it
   size_t spilled;
   size_t offloaded;  // which `live` and `ours` include
+  bool offloads;
+
+  size_t on_device() const { return ours - spilled - offloaded; }
 };
 
-struct Explanation {
-  tessalloc_verdict verdict;
-  std::string text;  // some lines, each after a line break
-};
-
-Explanation explain(const Refusal& refusal, const Timeline& timeline);
+// Judges by sizes and steps, and writes the evidence into `figures`.
+tessalloc_verdict verdict_on(const Refusal& refusal, const Timeline& timeline,
+                             tessalloc_situation& figures);
 
 }  // namespace tessalloc

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <optional>
 
-#include "blocks/ledger.h"
+#include "blocks/blocks.h"
 #include "mapping/holdings.h"
 #include "support/warning.h"
 
@@ -13,14 +13,8 @@ namespace tessalloc {
 // function returns the bytes that were freed.
 class CycleWatch {
  public:
-  CycleWatch(BlockLock& lock, const Captures& captures, Journal& journal, Ledger& ledger,
-             Holdings& holdings, const DeviceWarnings& warnings)
-      : lock_(lock),
-        captures_(captures),
-        journal_(journal),
-        ledger_(ledger),
-        holdings_(holdings),
-        warnings_(warnings) {}
+  CycleWatch(Blocks& blocks, const Holdings& holdings, const DeviceWarnings& warnings)
+      : blocks_(blocks), holdings_(holdings), warnings_(warnings) {}
 
   size_t before_refusal(size_t bytes) EXCLUDES(growth_lock, block_lock);
   // Between two operators. It collects if the live bytes have risen and the next step may not fit,
@@ -32,11 +26,8 @@ class CycleWatch {
   size_t live() EXCLUDES(block_lock);
   bool is_due(size_t capacity) EXCLUDES(block_lock);
 
-  BlockLock& lock_;
-  const Captures& captures_;
-  Journal& journal_;
-  Ledger& ledger_ GUARDED_BY(block_lock);
-  Holdings& holdings_;
+  Blocks& blocks_;
+  const Holdings& holdings_;
   const DeviceWarnings& warnings_;
   // The live bytes at the previous safe point, and a level that is known to be no garbage.
   size_t previous_ GUARDED_BY(block_lock) = 0;

@@ -1,4 +1,4 @@
-#include "origins/collection.h"
+#include "insight/collection.h"
 
 #include <algorithm>
 #include <chrono>

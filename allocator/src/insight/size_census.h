@@ -4,11 +4,13 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
-#include <string>
-
-#include "support/units.h"
 
 namespace tessalloc {
+
+// Blocks of about one size that have been added. If there are none, blocks are getting larger.
+struct Gain {
+  size_t count = 0, size = 0;
+};
 
 // Live blocks by their sizes' powers of two.
 class SizeCensus {
@@ -19,8 +21,8 @@ class SizeCensus {
     entry.bytes += static_cast<int64_t>(size);
   }
 
-  // "40 more blocks of about 2.00 MiB", for the one or two classes that grew most.
-  std::string growth_since(const SizeCensus& earlier, size_t rise) const {
+  // Of the size class that grew most.
+  Gain growth_since(const SizeCensus& earlier, size_t rise) const {
     auto grown = classes_;
     for (size_t i = 0; i < grown.size(); ++i) {
       grown[i].count -= earlier.classes_[i].count;
@@ -32,23 +34,17 @@ class SizeCensus {
     for (Class& entry : grown) {
       if (entry.count <= 2 && piled > static_cast<int64_t>(rise / 2)) entry = {};
     }
-    std::sort(grown.begin(), grown.end(),
-              [](const Class& a, const Class& b) { return a.bytes > b.bytes; });
-    const bool second_matters = 4 * grown[1].bytes > grown[0].bytes;
-    return describe(grown[0]) + (second_matters ? " and " + describe(grown[1]) : "");
+    const Class most =
+        *std::max_element(grown.begin(), grown.end(),
+                          [](const Class& a, const Class& b) { return a.bytes < b.bytes; });
+    if (most.count <= 0 || most.bytes <= 0) return {};
+    return {static_cast<size_t>(most.count), static_cast<size_t>(most.bytes / most.count)};
   }
 
  private:
   struct Class {
     int64_t count = 0, bytes = 0;
   };
-
-  static std::string describe(const Class& grown) {
-    if (grown.count <= 0 || grown.bytes <= 0) return "blocks that keep getting larger";
-    return std::to_string(grown.count) +
-           (grown.count > 1 ? " more blocks of about " : " more block of ") +
-           format_size(static_cast<size_t>(grown.bytes / grown.count));
-  }
 
   std::array<Class, 64> classes_ = {};
 };

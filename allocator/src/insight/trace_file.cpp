@@ -1,4 +1,4 @@
-#include "trace/trace_file.h"
+#include "insight/trace_file.h"
 
 #include <filesystem>
 #include <optional>

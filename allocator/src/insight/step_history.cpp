@@ -1,4 +1,4 @@
-#include "training/step_history.h"
+#include "insight/step_history.h"
 
 #include <algorithm>
 #include <optional>
