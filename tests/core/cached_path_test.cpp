@@ -7,6 +7,7 @@
 #include <new>
 #include <random>
 
+#include "api/handle.h"
 #include "fixture.h"
 
 namespace {

@@ -134,7 +134,9 @@ TEST_F(Offload, WhatCannotBeMovedSafelyStaysAndTheRefusalSaysSo) {
   EXPECT_THAT(tessalloc_last_error(),
               AllOf(HasSubstr("had moved 4.00 MiB of saved activations"),
                     HasSubstr("The other 32.00 MiB cannot move"), HasSubstr("16.00 MiB of saved"),
-                    HasSubstr("needs at least 38.00 MiB"), HasSubstr("too_large")));
+                    HasSubstr("too_large")));
+  EXPECT_EQ(tessalloc_last_refusal()->need_bytes, 38 * kMiB);
+  EXPECT_TRUE(tessalloc_last_refusal()->offloads);
 }
 
 TEST_F(Offload, AHopelessRequestMovesNothing) {

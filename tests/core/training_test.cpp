@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <random>
+#include <thread>
 
 #include "api/handle.h"
 #include "fixture.h"
@@ -16,7 +17,6 @@ std::string clause_after(const std::string& opening, const std::string& text) {
   return rest.substr(0, rest.find(','));
 }
 
-using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
@@ -99,6 +99,38 @@ TEST_F(Training, AOneOffPeakGoesBackAfterTheNextEpoch) {
   }
 }
 
+TEST_F(Training, APeakThatRecursWhileItsReleaseWaitsForTheLockStays) {
+  begin(4 * kGiB);
+  plain_epoch(900 * kMiB, 1900 * kMiB);
+  for (int i = 0; i < 10; ++i) step(900 * kMiB);
+  // A pool's source is called inside the growth lock, which the epoch's end then waits for.
+  std::thread ending;
+  std::function<void()> meanwhile = [&] {
+    if (ending.joinable()) return;
+    ending = std::thread([&] { tessalloc_end_epoch(allocator); });
+    while (stats().epochs < 2) std::this_thread::yield();
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    EXPECT_TRUE(forward(1900 * kMiB));  // from the cache
+  };
+  const tessalloc_source source = {
+      [](void* context, size_t bytes) {
+        (*static_cast<std::function<void()>*>(context))();
+        CUdeviceptr memory = 0;
+        in_context(0, [&] { cuMemAlloc(&memory, bytes); });
+        return reinterpret_cast<void*>(memory);
+      },
+      [](void*, void* memory) {
+        in_context(0, [&] { cuMemFree(reinterpret_cast<CUdeviceptr>(memory)); });
+      },
+      nullptr, &meanwhile};
+  ASSERT_EQ(tessalloc_pool_retain(allocator, 0, {1, 0}, &source), TESSALLOC_OK);
+  void* block = nullptr;
+  tessalloc_pool_allocate(allocator, {1, 0}, kMiB, kDefaultStream, nullptr, &block);
+  ending.join();
+  step(900 * kMiB);
+  EXPECT_EQ(stats().released_bytes, 0);
+}
+
 TEST_F(Training, ASlightPeakGoesBackLater) {
   begin(4 * kGiB);
   plain_epoch(900 * kMiB, 1100 * kMiB);
@@ -174,6 +206,18 @@ TEST_F(Training, ALeakIsWarnedOfAndThenNamed) {
       EXPECT_NEAR(std::stod(projected), actual, 1 + actual / 8);
     }
   }
+}
+
+TEST_F(Training, AWarningNamesTheRightEpochWhenEachEndIsSeenAStepLate) {
+  constexpr int kSteps = 20;
+  begin();
+  for (int i = 0; keep(12 * kMiB) && forward(300 * kMiB); ++i) {
+    const bool is_late = i > 0 && i % kSteps == 0;
+    tessalloc_end_step(allocator, is_late ? 1 : (i % kSteps + 1.0) / kSteps, nullptr);
+    if (is_late) tessalloc_end_epoch(allocator);
+  }
+  EXPECT_EQ(stats().steps / kSteps + 1, 3);
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("in epoch 3,")));
 }
 
 TEST_F(Training, ALeakOfOneGrowingTensorOrOnceAnEpochIsNamedToo) {

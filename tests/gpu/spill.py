@@ -30,12 +30,9 @@ for step in range(12):
     optimizer.step()
     optimizer.zero_grad()
     losses.append(loss.item().hex())
-    tessalloc.step_end()  # on an idle GPU, where spilled tensors may return
-    seconds.append(time.perf_counter() - started)
-
-deadline = time.monotonic() + 20  # they stay for as long as any other thread is awake
-while is_ours and tessalloc.stats()["spilled_bytes"] and time.monotonic() < deadline:
+    tessalloc.return_spilled()
     tessalloc.step_end()
+    seconds.append(time.perf_counter() - started)
 
 result = {"losses": losses, "seconds": seconds[HUGE_STEP - 1 : HUGE_STEP + 2]}
 result |= {"live": torch.cuda.max_memory_allocated()}

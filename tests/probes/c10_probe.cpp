@@ -22,7 +22,7 @@ void* base_allocation(void* pointer, size_t* size) {
   return caching::getBaseAllocation(pointer, size);
 }
 
-// Asks as a cuDNN convolution does, under a name like its.
+// Asks for a workspace as a cuDNN convolution does.
 int probe_convolution_gets_workspace(size_t bytes) {
   try {
     return caching::get()->allocate(bytes).get() != nullptr;

@@ -5,8 +5,6 @@
 #include <dlfcn.h>
 
 #include <algorithm>
-#include <atomic>
-#include <thread>
 
 namespace {
 
@@ -19,9 +17,6 @@ Function* from_driver(const char* name) {
   look_up(name, &found, CUDA_VERSION, 0, nullptr);
   return reinterpret_cast<Function*>(found);
 }
-
-std::atomic<bool> is_counting{false};
-std::thread counter;
 
 }  // namespace
 
@@ -78,20 +73,6 @@ cudaStream_t begin_capture() {
 int end_capture(cudaStream_t stream) {
   cudaGraph_t graph = nullptr;
   return cudaStreamEndCapture(stream, &graph);
-}
-
-// A thread without a name writes each word's index to it, again and again, until it is stopped.
-void start_counting(int* words, int count) {
-  is_counting = true;
-  counter = std::thread([=] {
-    do {
-      for (int i = 0; i < count; ++i) cudaMemcpy(words + i, &i, sizeof i, cudaMemcpyHostToDevice);
-    } while (is_counting);
-  });
-}
-void stop_counting() {
-  is_counting = false;
-  counter.join();
 }
 
 // For a MemPool.

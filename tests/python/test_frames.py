@@ -70,7 +70,7 @@ def test_a_blocks_stack_and_module_are_read_without_the_gil(minor, script):
     assert said == "générer:16 __call__:12 work:20\n"
 
 
-@pytest.mark.parametrize("field", range(2, 6))
+@pytest.mark.parametrize("field", range(6))
 def test_a_wrong_offset_is_noticed(field, monkeypatch):
     offsets = list(interpreter._LAYOUTS[sys.version_info[:2]])
     assert interpreter.describe(None).thread_state

@@ -2,14 +2,11 @@
 
 import json
 import signal
-from pathlib import Path
 
 import pytest
-import torch
 
-import probes
 import simgpu
-from conftest import cli, run
+from conftest import cli
 from programs import succeeded
 
 # Four epochs of 8 batches, accumulated in twos. One batch of epoch 2 doubles the peak.
@@ -94,17 +91,14 @@ def test_a_real_trainer_needs_no_edit(script, trainer):
 
 
 @pytest.mark.each_torch
-def test_spill_beside_a_writer_a_sleeper_and_a_convolution(python_on_gpu):
-    source = f"""
-        import ctypes, threading, pytest, simgpu, tessalloc, torch
+def test_spilled_tensors_stay_beside_a_writer_until_the_script_returns_them(python_on_gpu):
+    source = """
+        import threading, simgpu, tessalloc, torch
         tessalloc.install(spill="1 GiB", page_size="2MiB", headroom=0)
         MIB, gpu = 1 << 20, simgpu.controls()
         optimizer = torch.optim.SGD([torch.nn.Parameter(torch.empty(1))], 0.1)
 
         filler = torch.empty(128 * MIB, dtype=torch.uint8, device="cuda")
-        probe = ctypes.CDLL("{probes.build("c10_probe")}")
-        assert not probe.probe_convolution_gets_workspace(ctypes.c_size_t(8 * MIB))
-        assert gpu.simgpu_host_used() == 0
         counts = torch.zeros(4 * MIB, dtype=torch.int32).cuda()
         del filler
 
@@ -112,19 +106,16 @@ def test_spill_beside_a_writer_a_sleeper_and_a_convolution(python_on_gpu):
             for index in range(0, len(counts), 1024):
                 counts[index : index + 1].copy_(torch.tensor([index + 1], dtype=torch.int32))
             written.set()
-            finished.wait()
 
-        written, finished, steps = threading.Event(), threading.Event(), 0
+        written, steps = threading.Event(), 0
         writer = threading.Thread(target=write)
         writer.start()
-        while not written.is_set():
-            spilled = tessalloc.stats()["spilled_bytes"]
+        while not written.is_set() or steps < 3:
             optimizer.step()
-            steps += tessalloc.stats()["spilled_bytes"] == spilled == 16 * MIB
-        while tessalloc.stats()["spilled_bytes"]:
-            optimizer.step()
-        finished.set()
-        assert steps > 0
+            assert tessalloc.stats()["spilled_bytes"] == 16 * MIB
+            steps += 1
+        writer.join()
+        tessalloc.return_spilled()
         assert gpu.simgpu_host_used() == 0
         assert torch.equal(counts.cpu()[::1024], torch.arange(1, len(counts), 1024).int())
     """
@@ -133,35 +124,13 @@ def test_spill_beside_a_writer_a_sleeper_and_a_convolution(python_on_gpu):
     assert [result.stderr.count(text) for text in ("device is full", "stay spilled")] == [1, 1]
 
 
-NO_WORKER_THREADS = {"OMP_NUM_THREADS": "1"}  # which spin for a while after each use
-SURVIVOR = """
-        import ctypes, simgpu, tessalloc, torch
+def test_only_the_script_may_wait_for_the_gpu_to_return_a_spilled_tensor(python_on_gpu):
+    source = """
+        import simgpu, tessalloc, torch
         tessalloc.install(spill="1 GiB", page_size="2MiB", headroom=0)
         filler = torch.empty(128 << 20, dtype=torch.uint8, device="cuda")
         words = torch.zeros(1 << 20, dtype=torch.int32).cuda()
         del filler
-"""
-
-
-def test_a_spilled_tensor_stays_while_a_native_thread_runs(python_on_gpu):
-    source = f"""{SURVIVOR}
-        library = ctypes.CDLL("{probes.build("neighbour")}")
-        library.start_counting(ctypes.c_void_p(words.data_ptr()), 1000)
-        for _ in range(200):
-            tessalloc.step_end()
-        print(simgpu.controls().simgpu_host_used() >> 20)
-        library.stop_counting()
-        tessalloc.step_end()
-        print(simgpu.controls().simgpu_host_used())
-        assert words.cpu()[:1000].tolist() == list(range(1000))
-    """
-    result = python_on_gpu(source, NO_WORKER_THREADS, mib=128, copy_mib=64)
-    assert succeeded(result).split() == ["4", "0"]
-    assert result.stderr.count("because another thread might write to them") == 1
-
-
-def test_only_the_script_may_wait_for_the_gpu_to_return_a_spilled_tensor(python_on_gpu):
-    source = f"""{SURVIVOR}
         simgpu.controls().simgpu_hold_work(1)
         words.copy_(torch.arange(1 << 20, dtype=torch.int32).pin_memory(), non_blocking=True)
         tessalloc.step_end()
@@ -170,9 +139,9 @@ def test_only_the_script_may_wait_for_the_gpu_to_return_a_spilled_tensor(python_
         print(simgpu.controls().simgpu_host_used())
         assert torch.equal(words.cpu(), torch.arange(1 << 20, dtype=torch.int32))
     """
-    result = python_on_gpu(source, NO_WORKER_THREADS, mib=128, copy_mib=64)
+    result = python_on_gpu(source, mib=128, copy_mib=64)
     assert succeeded(result).split() == ["4", "0"]
-    assert result.stderr.count("because the GPU was not known to be idle") == 1
+    assert "stay spilled" not in result.stderr
 
 
 def test_a_driver_without_host_pages_says_so_at_once(python_on_gpu):
@@ -232,13 +201,3 @@ def test_a_trace_that_cannot_be_written_is_refused_first(tmp_path):
     result = cli("run", f"--record={tmp_path}/missing/job.trace", "echo")
     assert (result.returncode, result.stdout) == (2, "")
     assert "--record" in result.stderr
-
-
-@pytest.mark.each_torch
-def test_the_functions_that_ask_for_cudnns_workspace_have_the_names_that_spill_looks_for():
-    library = Path(torch.__file__).parent / "lib/libtorch_cuda.so"
-    exported = succeeded(run("nm", "-D", "--defined-only", library)).split()
-    for caller in ("cudnn_convolution", "convolution_backward"):
-        names = [name for name in exported if caller in name and name.startswith("_ZN2at")]
-        assert any("empty" not in name and "resize" not in name for name in names), caller
-    assert any(name.startswith("_ZN2at6detail10empty_cuda") for name in exported)

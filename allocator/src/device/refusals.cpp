@@ -29,10 +29,13 @@ Refusal Refusals::gather_facts(size_t bytes, size_t available) {
   refusal.bytes = std::min(bytes, kLargestSize);
   refusal.total = backing_.holdings.device_bytes();
   refusal.unit = backing_.common.unit();
-  // The extra unit is for a small block's slab or a large one's ragged end.
-  refusal.shortfall =
-      refusal.unit + saturating_sub(round_up(refusal.bytes, refusal.unit),
-                                    round_down(backing_.common.largest_available(), refusal.unit));
+  if (bytes > 0) {
+    // The extra unit is for a small block's slab or a large one's ragged end.
+    refusal.shortfall =
+        refusal.unit +
+        saturating_sub(round_up(refusal.bytes, refusal.unit),
+                       round_down(backing_.common.largest_available(), refusal.unit));
+  }
   const size_t reachable = std::min(refusal.total, backing_.holdings.reserved() + available);
   refusal.spilled = backing_.holdings.spilled();
   refusal.limited = backing_.holdings.limit() < reachable;

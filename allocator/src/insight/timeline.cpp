@@ -17,6 +17,7 @@ constexpr uint64_t kLongestWarmUp = 20;  // steps
 void Timeline::end_step(const StepEnd& step, const std::function<SizeCensus()>& census) {
   ++steps_;
   last_ = step;
+  if (steps_ == epoch_ends_[0] + 1) first_fraction_ = step.epoch_fraction;
   const bool probed = std::exchange(probing_, false);
   fitted_steps_ += probed ? 0 : 1;
   const size_t began = std::exchange(last_floor_, step.live);
@@ -78,8 +79,9 @@ std::optional<Pile> Timeline::pile() const {
 
 uint64_t Timeline::epoch_length() const {
   const auto so_far = static_cast<double>(steps_ - epoch_ends_[0]);
-  if (last_.epoch_fraction > 0)
-    return static_cast<uint64_t>(std::ceil(so_far / last_.epoch_fraction));
+  // An epoch's end may be seen a step late, so this goes by the pace and not by the position.
+  if (const double passed = last_.epoch_fraction - first_fraction_; so_far > 1 && passed > 1e-12)
+    return static_cast<uint64_t>(std::llround((so_far - 1) / passed));
   const uint64_t previous = epoch_ends_[0] - epoch_ends_[1];
   return so_far <= static_cast<double>(previous) ? previous : 0;
 }

@@ -60,6 +60,7 @@ class Timeline {
   uint64_t steps_ = 0, epochs_ = 0, fitted_steps_ = 0;
   std::array<uint64_t, 2> epoch_ends_ = {};  // in steps, the latest first
   StepEnd last_ = {};
+  double first_fraction_ = 0;  // of the epoch, at its first step
   size_t last_floor_ = 0;
   size_t largest_fall_ = 0;
   bool probing_ = false;
