@@ -9,16 +9,6 @@ GNU=$TOOLCHAIN/gcc/bin/x86_64-conda-linux-gnu
 # the process shares. So cow-string-inst.o, with its empty string, may never be among them.
 NEWER_MEMBERS='eh_ptr|fs_dir|fs_ops|fs_path|functexcept|futex|snprintf_lite|sstream-inst|string-inst'
 
-from_conda_forge() {
-  local conda
-  conda=$(type -P micromamba || type -P mamba || type -P conda) || {
-    echo "scripts/wheel takes its compiler from conda-forge, and needs micromamba, mamba or conda" \
-      "on the PATH. For this machine alone, \`pip install .\` needs none of them." >&2
-    exit 1
-  }
-  "$conda" create -q -y --override-channels -c conda-forge -p "$@" >/dev/null
-}
-
 make_cxx_library() (
   mkdir "$TOOLCHAIN/link" && cd "$TOOLCHAIN/link"
   archive=$("$GNU-g++" -print-file-name=libstdc++.a)
