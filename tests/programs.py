@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-RECIPES = Path(__file__).parents[1] / "docs/recipes.md"
+RECIPES = Path(__file__).parents[1] / "docs/running.md"
 
 
 def succeeded(result):
@@ -26,6 +26,6 @@ def script(tmp_path):
 
 
 def recipe(heading, language, index=0):
-    """A block of code from that section of docs/recipes.md."""
+    """A block of code from that section of docs/running.md."""
     section = RECIPES.read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     return re.findall(f"```{language}\n(.*?)```", section, re.DOTALL)[index]

@@ -1,4 +1,4 @@
-"""Each recipe of docs/recipes.md, as it is printed there. tests/paddle runs Paddle's."""
+"""Each recipe of docs/running.md, as it is printed there. tests/paddle runs Paddle's."""
 
 import json
 import os

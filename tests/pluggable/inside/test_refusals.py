@@ -1,4 +1,4 @@
-"""What the route lacks, as docs/versions.md lists it."""
+"""What the route lacks, as docs/compatibility.md lists it."""
 
 import re
 from multiprocessing.reduction import ForkingPickler
@@ -13,7 +13,7 @@ from in_torch.helpers import capture, empty
 from tessalloc._adapters.torch import toolchain
 from tessalloc._adapters.torch.pluggable import native, refusals
 
-MANUAL = (simgpu.ROOT / "docs/versions.md").read_text()
+MANUAL = (simgpu.ROOT / "docs/compatibility.md").read_text()
 
 
 def graph_trees():
