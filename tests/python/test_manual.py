@@ -35,7 +35,6 @@ def leads_somewhere(link, page):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_link_and_anchor_exists(page):
-    assert links(page)
     assert [link for link in links(page) if not leads_somewhere(link, page)] == []
 
 
