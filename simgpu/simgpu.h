@@ -1,4 +1,4 @@
-/* Controls and probes of the simulated GPU. docs/testing.md lists its rules. */
+/* Controls and probes of the simulated GPU. docs/simulator.md lists its rules. */
 #ifndef TESSALLOC_SIMGPU_H_
 #define TESSALLOC_SIMGPU_H_
 
@@ -32,7 +32,7 @@ void simgpu_set_stuck(int device, void* stream, int stuck);
 size_t simgpu_blocked_threads(void);
 
 /* Starts modelled time from zero, with the profile "usual" or "pessimistic". From then on it
- * decides what queries answer, in place of simgpu_lag. 0 on success. docs/clock.md describes the
+ * decides what queries answer, in place of simgpu_lag. 0 on success. docs/simulator.md has the
  * model. */
 int simgpu_start_clock(const char* profile);
 /* Changes a figure of the cost file, as in ("bus.gb_per_s", 25). 0 on success. */

@@ -1,4 +1,4 @@
-// Modelled time. docs/clock.md describes the model.
+// Modelled time. docs/simulator.md describes the model.
 //
 // Work gets its end as it is queued, so nothing is ever simulated step by step. Whether work is
 // still pending is a separate matter: as under `Lag`, it is until the host has seen it end.

@@ -1,1 +1,1 @@
-"""The search for jobs on which Tessalloc loses to a stock mode. docs/search.md has the method."""
+"""The search for jobs on which Tessalloc loses to a stock mode. docs/benchmarks.md explains it."""

@@ -1,4 +1,4 @@
-"""Puts PyTorch's operators on the simulated GPU's clock. docs/clock.md describes the model."""
+"""Puts PyTorch's operators on the simulated GPU's clock. docs/simulator.md has the model."""
 
 import ctypes
 import functools

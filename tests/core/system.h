@@ -8,7 +8,6 @@
 #include <string>
 #include <vector>
 
-// docs/windows.md lists the tests that use this.
 #define SKIP_ON_WINDOWS(reason) \
   if (::tessalloc::kIsWindows) GTEST_SKIP() << (reason)
 

@@ -1,4 +1,4 @@
-"""Written after the rules were final, to measure them. docs/out-of-memory.md has the first run."""
+"""Written after the rules were final, to measure them. docs/benchmarks.md has the first run."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""Files past the limits in docs/replay.md are refused by name, and those within them load."""
+"""Files past the limits in docs/formats.md are refused by name, and those within them load."""
 
 import gzip
 import pickle

@@ -1,6 +1,6 @@
 """Real libraries give the same bits under Tessalloc at 1.03 of their live peak, and break no rule.
 
-`python -m real_jobs` runs the other columns of the table in docs/testing.md.
+`python -m real_jobs` also runs the other allocators, for docs/benchmarks.md.
 """
 
 import pytest

@@ -16,7 +16,7 @@ GIB = 1 << 30
 
 
 def recorded_trace():
-    """Two steps with a block of 5 GiB, as `--record` writes them. docs/replay.md has the format."""
+    """Two steps with a block of 5 GiB, as `--record` writes them. See docs/formats.md."""
     allocate, free, step = 1, 2, 4
     events = [(allocate, 5 * GIB), (step, 0), (allocate, 0x1A0D0A), (free, 0), (step, 0)]
     words = [number << 20 | kind for kind, number in events]

@@ -64,7 +64,7 @@ typedef enum tessalloc_jemalloc {
   TESSALLOC_JEMALLOC_ALL = 2 /* in place of the C library's malloc */
 } tessalloc_jemalloc;
 
-/* The settings that a launcher or a framework's adapter acts on; docs/settings.md explains them. */
+/* The settings that a launcher or a framework's adapter acts on; docs/reference.md lists them. */
 typedef struct tessalloc_switches {
   int device, jemalloc /* a tessalloc_jemalloc */, pinned, watchdog;
   double stall_seconds;

@@ -1,5 +1,5 @@
 /* Moves cold tensors to the host when the device is short, and brings them back. An adapter says
- * which tensors may move, and the allocator decides when. docs/offload.md has the rules. */
+ * which tensors may move, and the allocator decides when. See docs/larger-than-the-gpu.md. */
 #ifndef TESSALLOC_OFFLOAD_H_
 #define TESSALLOC_OFFLOAD_H_
 

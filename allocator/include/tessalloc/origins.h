@@ -98,7 +98,7 @@ TESSALLOC_API tessalloc_status tessalloc_get_situation(tessalloc_allocator* allo
 TESSALLOC_API tessalloc_status tessalloc_get_text(tessalloc_allocator* allocator, int device,
                                                   uint64_t number, const char** out);
 
-/* Adds a remark to the device's trace, if it has one. docs/replay.md lists those that are read. */
+/* Adds a remark to the device's trace, if it has one. docs/formats.md lists those that are read. */
 TESSALLOC_API tessalloc_status tessalloc_remark(tessalloc_allocator* allocator, int device,
                                                 const char* text);
 

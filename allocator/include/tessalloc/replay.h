@@ -56,7 +56,7 @@ typedef struct tessalloc_call_cost {
   double seconds_per_byte;
 } tessalloc_call_cost;
 
-/* The figures of a cost file. docs/clock.md describes them. */
+/* The figures of a cost file. docs/simulator.md describes them. */
 typedef struct tessalloc_replay_costs {
   tessalloc_call_cost create, map, set_access, unmap, release, reserve, get_info;
   tessalloc_call_cost allocate_plain, free_plain, create_on_host, release_on_host;

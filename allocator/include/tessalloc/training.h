@@ -46,7 +46,7 @@ typedef struct tessalloc_lifetime {
 TESSALLOC_API tessalloc_status tessalloc_get_lifetime(tessalloc_allocator* allocator, int device,
                                                       tessalloc_lifetime* out, size_t out_size);
 
-/* Writes a trace of each device that is first used from now on; docs/replay.md has the format.
+/* Writes a trace of each device that is first used from now on; docs/formats.md has the format.
  * With RANK in the environment, ".rankN" goes before the path's extension. A file of the same
  * non-zero `run`, or one that is being written, is kept, and the new one gets a number. */
 TESSALLOC_API tessalloc_status tessalloc_record(tessalloc_allocator* allocator, const char* path,

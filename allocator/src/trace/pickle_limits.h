@@ -1,5 +1,5 @@
 // Walks a pickle without building anything, and refuses one on which Python's unpickler would
-// overflow its stack, or take time or memory out of proportion. docs/replay.md states the limits.
+// overflow its stack, or take time or memory out of proportion. docs/formats.md states the limits.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// Finds a name for a trace under which nothing is lost. docs/out-of-memory.md has the rules, and
+// Finds a name for a trace under which nothing is lost. docs/formats.md has the rules, and
 // the Python package's outputs.py follows them for the other files.
 #pragma once
 

@@ -1,5 +1,5 @@
 // Writes a trace straight into a mapped file, so that whatever was written survives the process.
-// docs/replay.md has the format.
+// docs/formats.md has the format.
 #pragma once
 
 #include <chrono>

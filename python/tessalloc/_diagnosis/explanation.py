@@ -86,7 +86,7 @@ def _notable(rows: list[Row]) -> list[Row]:
 
 
 class Explanation(dict[str, Any]):
-    """A dict of plain data. docs/out-of-memory.md lists its keys."""
+    """A dict of plain data. docs/reference.md lists its keys."""
 
     def facts(self, lines: str = "lines") -> list[str]:
         roles = sorted(self["roles"].items(), key=lambda role: -role[1])

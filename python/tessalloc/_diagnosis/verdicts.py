@@ -1,4 +1,4 @@
-"""Why a request was refused. docs/out-of-memory.md has the rules, in the order of `judge`."""
+"""Why a request was refused. docs/out-of-memory.md explains each verdict."""
 
 from typing import NamedTuple
 

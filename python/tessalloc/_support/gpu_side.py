@@ -1,4 +1,4 @@
-"""On Windows the GPU allocator and jemalloc stay off. docs/windows.md says why."""
+"""On Windows the GPU allocator and jemalloc stay off. docs/architecture.md says why."""
 
 from tessalloc._os import IS_WINDOWS
 from tessalloc._support.errors import TessallocError

@@ -1,4 +1,4 @@
-"""Turns what follows `tessalloc run` into a command line. docs/run.md has the rules."""
+"""Turns what follows `tessalloc run` into a command line. docs/reference.md has the rules."""
 
 import os
 import re

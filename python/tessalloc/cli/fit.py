@@ -133,7 +133,7 @@ def measure(
     capacity: str | None = None,
     timeout: int = TIMEOUT_SECONDS,
 ) -> dict[str, Any]:
-    """Of the rank that needs most. docs/fit.md lists the keys."""
+    """Of the rank that needs most. docs/reference.md lists the keys."""
     replay.parse_capacity(capacity, 1 << 30)  # before the job has run
     with tempfile.TemporaryDirectory(prefix="tessalloc-fit-") as folder:
         status, recordings = _record(program, steps, timeout, Path(folder))

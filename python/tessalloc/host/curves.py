@@ -1,6 +1,6 @@
 """The host log: the watchdog's samples of host memory, as JSON lines.
 
-docs/replay.md has the format.
+docs/formats.md has the format.
 """
 
 import contextlib

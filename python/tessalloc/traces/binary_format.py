@@ -1,4 +1,4 @@
-"""Reads the traces that `tessalloc run --record` writes. docs/replay.md describes them."""
+"""Reads the traces that `tessalloc run --record` writes. docs/formats.md describes them."""
 
 import struct
 from array import array

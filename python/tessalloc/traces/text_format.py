@@ -1,4 +1,4 @@
-"""Reads the text format of traces. docs/replay.md describes it."""
+"""Reads the text format of traces. docs/formats.md describes it."""
 
 from typing import TextIO
 

@@ -18,7 +18,7 @@ from tessalloc._support.imports import after_import
 
 @dataclass(frozen=True)
 class Feature:
-    name: str  # as in the table of docs/versions.md
+    name: str  # as in the table of docs/compatibility.md
     instead: str
 
     def refuse(self, *_: object, **__: object) -> NoReturn:
