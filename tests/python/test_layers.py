@@ -81,6 +81,11 @@ def files_that_hold(pattern, *folders):
     )
 
 
+def test_nothing_that_places_or_moves_memory_knows_the_observers():
+    users = {layer(path) for path in files_that_hold('"insight/', CORE)}
+    assert users == {"insight/", "device/", "api/"}
+
+
 def test_no_part_of_a_device_knows_the_whole():
     assert files_that_hold('"device/device.h"', CORE / "device") == ["device/device.cpp"]
 
