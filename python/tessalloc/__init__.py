@@ -8,8 +8,6 @@ import os as _os_module
 import sys as _sys
 from typing import TYPE_CHECKING, Any
 
-from tessalloc import _aliases
-
 # These two have to see how the process began, and the import of torch.
 from tessalloc.shared import process as _process  # noqa: F401
 from tessalloc.shared import saving as _saving
@@ -37,26 +35,31 @@ __all__ = [
     "stats",
     "step_end",
 ]
+_FRAMEWORKS = {"paddle": "tessalloc.paddle", "torch": "tessalloc.torch"}
 _HOMES = {
-    "SharedList": "shared.shared_list",
-    "TessallocError": "_support.errors",
-    "configure": "_training.budgets",
-    "host_stats": "host.malloc",
-    "install": "torch",
-    **dict.fromkeys(("epoch_end", "phase", "return_spilled", "step_end"), "_training.progress"),
+    "SharedList": "tessalloc.shared.shared_list",
+    "TessallocError": "tessalloc._support.errors",
+    "configure": "tessalloc._training.budgets",
+    "epoch_end": "tessalloc._training.progress",
+    "host_stats": "tessalloc.host.malloc",
+    "install": "tessalloc.torch",
+    "phase": "tessalloc._training.progress",
+    "return_spilled": "tessalloc._training.progress",
+    "step_end": "tessalloc._training.progress",
 }
-_submodule = _aliases.submodule_getter(__name__)
 
 
 def __getattr__(name: str) -> object:
+    if name in _FRAMEWORKS:
+        return _importlib.import_module(_FRAMEWORKS[name])
     if name not in _HOMES:
-        return _submodule(name)
-    found = globals()[name] = getattr(_importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    found = globals()[name] = getattr(_importlib.import_module(_HOMES[name]), name)
     return found
 
 
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__, "paddle", "torch"})
+    return sorted({*globals(), *__all__, *_FRAMEWORKS})
 
 
 def _framework() -> Any:
@@ -79,7 +82,6 @@ def explain(device: int | None = None) -> dict[str, Any]:
     return found
 
 
-_aliases.install()
 _saving.allow_in_torch_load()
 if "TESSALLOC_WATCHDOG" in _os_module.environ:
     _importlib.import_module("tessalloc.host.reporter").begin()

@@ -9,9 +9,8 @@ from torch.utils.data import DataLoader
 
 import tessalloc
 from helpers import MIB, empty
-from tessalloc import progress
 from tessalloc._adapters.torch import hooks
-from tessalloc._training import passes
+from tessalloc._training import passes, progress
 
 
 def position():

@@ -8,7 +8,7 @@ import pytest
 import simgpu
 from conftest import cli
 from programs import succeeded
-from tessalloc import replay, report
+from tessalloc.traces import replay, report
 from test_report import recorded, rendered
 
 MIB = 1 << 20

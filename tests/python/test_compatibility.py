@@ -1,47 +1,41 @@
-"""A program that was written against an earlier release keeps working."""
+"""Each Python name that the manual shows works after a bare `import tessalloc`."""
 
-import functools
-import importlib
-import inspect
 import re
 import sys
-from pathlib import Path
 
-import pytest
-
+import tessalloc
 from conftest import run
 from programs import succeeded
-from tessalloc._aliases import MOVED
+from simgpu import ROOT
 
-LINES = Path(__file__).with_name("data").joinpath("released_names.txt").read_text().splitlines()
-RELEASED = {module: names for module, *names in map(str.split, LINES[1:])}
-
-
-@pytest.mark.parametrize("module", RELEASED)
-def test_each_released_name_takes_its_arguments(module):
-    imported = importlib.import_module(module)
-    for entry in RELEASED[module]:
-        path, *parameters = re.findall(r"[\w.]+", entry)
-        found = functools.reduce(getattr, path.split("."), imported)
-        if entry.endswith(")"):
-            signature = inspect.signature(found)
-            assert list(signature.parameters)[: len(parameters)] == parameters, entry
-            signature.bind(*parameters)  # so any further one has a default
+# Neither a part of a path nor the C header.
+DOTTED = re.compile(r"(?<![\w/.-])tessalloc(?!\.h\b)(?:\.[A-Za-z]\w*)+")
+IMPORTS = re.compile(r"(?m)^ *((?:from|import) tessalloc[\w., ]*)")
 
 
-@pytest.mark.parametrize(("old", "new"), MOVED.items())
-def test_an_alias_is_the_moved_module_itself(old, new):
-    assert old in RELEASED
-    assert importlib.import_module(old) is importlib.import_module(new)
-    assert sys.modules[new].__spec__.name == new
+def manual():
+    pages = [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+    return "\n".join(page.read_text() for page in pages)
 
 
-def test_submodules_are_attributes_after_a_bare_import():
-    source = f"""if True:
+def test_each_name_and_import_in_the_manual_works():
+    lines = {*DOTTED.findall(manual()), *IMPORTS.findall(manual())}
+    assert {"tessalloc.SharedList.once", "tessalloc.torch.allocator"} <= lines
+    for line in sorted(lines):  # each alone, since one import may make up for another
+        succeeded(run(sys.executable, "-c", f"import tessalloc\n{line}"))
+
+
+def test_the_manual_shows_each_public_name():
+    text = manual()
+    assert [name for name in tessalloc.__all__ if not re.search(rf"[.`]{name}\b", text)] == []
+
+
+def test_the_package_lists_its_names_and_makes_up_no_others():
+    source = """if True:
         import tessalloc
-        print(*(type(eval(name)).__name__ for name in {list(RELEASED)}))
-        assert not hasattr(tessalloc, "missing") and not hasattr(tessalloc.host, "a.b")
+        assert {"install", "paddle", "torch"} <= set(dir(tessalloc))
+        assert not hasattr(tessalloc, "missing")
         from tessalloc import *
-        assert SharedList("ab") == ["a", "b"] and "install" in dir(tessalloc)
+        print(*SharedList("ab"), "torch" in globals())
     """
-    assert set(succeeded(run(sys.executable, "-c", source)).split()) == {"module"}
+    assert succeeded(run(sys.executable, "-c", source)) == "a b False\n"

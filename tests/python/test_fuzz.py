@@ -7,8 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tessalloc import replay
 from tessalloc.host import curves
+from tessalloc.traces import replay
 
 TEXT = b"a 1 4096 0\na 2 3000000 7\nr 2 0\nm step\nf 1\n# note\nf 2\nm epoch\n"
 HISTORY = [

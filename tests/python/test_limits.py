@@ -8,8 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conftest import cli
-from tessalloc import replay
 from tessalloc._native import core
+from tessalloc.traces import replay
 
 START = b"\x80\x04"
 

@@ -6,13 +6,13 @@ import pickle
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tessalloc.recording import Recording
 
 import simgpu
 import tessalloc
 from conftest import cli
 from programs import succeeded
-from tessalloc import replay
+from tessalloc.traces import replay
+from tessalloc.traces.events import Recording
 
 MIB = 1 << 20
 TRACES = sorted((simgpu.ROOT / "bench/traces").glob("*.trace.gz"))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 import simgpu
 from conftest import cli, run
 from programs import succeeded
-from tessalloc import replay, report
+from tessalloc.traces import replay, report
 
 MIB = 1 << 20
 TRACES = simgpu.ROOT / "bench/traces"

@@ -13,8 +13,9 @@ import torch
 import simgpu
 from conftest import cli, run
 from programs import succeeded
-from tessalloc import TessallocError, doctor
+from tessalloc import TessallocError
 from tessalloc._adapters.torch import shim, trial
+from tessalloc.cli import doctor
 
 NIGHTLY = "3.0.0.dev20280101+cu140"
 JOB = """

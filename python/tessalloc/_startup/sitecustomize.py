@@ -29,8 +29,7 @@ def _import_tessalloc() -> ModuleType:
 def _install() -> None:
     tessalloc = _import_tessalloc()
     try:
-        # That environment may have its own, older Tessalloc.
-        getattr(tessalloc.torch, "install_at_import", tessalloc.install)()
+        tessalloc.torch.install_at_import()
     except (tessalloc.TessallocError, ValueError) as error:
         # Not an Exception: `try: import torch` must not let the job run on without Tessalloc.
         raise SystemExit("tessalloc: error: " + str(error)) from None

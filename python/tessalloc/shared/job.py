@@ -54,12 +54,6 @@ def name() -> str:
     return os.environ.get("TESSALLOC_JOB", "").strip()
 
 
-def identity() -> str:
-    """A text that the ranks of this job share, as far as their environment tells."""
-    rank = rank_by_environment(os.getpid())
-    return name() or (rank.group if rank else processes.identity(os.getpid()))
-
-
 def _numbering(given: Mapping[str, str]) -> _Numbering | None:
     """None for LOCAL_RANK=-1, a job of one rank, or a batch script, which Slurm numbers too."""
     variable = next((each for each in _RANKS if given.get(each, "").strip()), None)

@@ -139,9 +139,8 @@ def _obtain_unnamed(
     return election.build_or_receive(wanted.key, name, _FAMILY, names, admits, from_job)
 
 
-def obtain(key: str, build: Callable[[], Pack], source: object = None) -> Pack:
+def obtain(key: str, build: Callable[[], Pack], source: object) -> Pack:
     """`build` packs what the user's function `source` returns."""
-    source = build if source is None else source
     if not isinstance(key, str):
         raise TypeError(f"a SharedList's key is a string, not {type(key).__name__}")
     if (caller := (threading.get_ident(), key)) in _building:
