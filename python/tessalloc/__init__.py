@@ -8,9 +8,9 @@ import os as _os_module
 import sys as _sys
 from typing import TYPE_CHECKING, Any
 
-# These two have to see how the process began, and the import of torch.
+# These two have to see the import of torch, and how the process began.
+from tessalloc.shared import loading as _loading
 from tessalloc.shared import process as _process  # noqa: F401
-from tessalloc.shared import saving as _saving
 
 if TYPE_CHECKING:
     from tessalloc import paddle as paddle
@@ -82,6 +82,6 @@ def explain(device: int | None = None) -> dict[str, Any]:
     return found
 
 
-_saving.allow_in_torch_load()
+_loading.allow_in_torch_load()
 if "TESSALLOC_WATCHDOG" in _os_module.environ:
     _importlib.import_module("tessalloc.host.reporter").begin()

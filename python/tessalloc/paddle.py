@@ -22,7 +22,7 @@ from tessalloc._adapters import nccl
 from tessalloc._native import core
 from tessalloc._os import libraries
 from tessalloc._support import gpu_side, notices
-from tessalloc._support.errors import TessallocError
+from tessalloc._support.errors import TessallocError, ending_the_job
 from tessalloc._support.package import packaged
 from tessalloc._training import progress, summary
 from tessalloc.host import malloc
@@ -144,11 +144,8 @@ def install(**settings: object) -> None:
 def import_attached(load: Callable[[ModuleType], None], module: ModuleType) -> None:
     """For the import hook: loads the package `paddle` with Tessalloc in place."""
     with contextlib.ExitStack() as stack:
-        try:
+        with ending_the_job():
             stack.enter_context(_attaching(find(Path(module.__file__ or "").parent)))
-        except (TessallocError, ValueError) as error:
-            # Not an Exception: `try: import paddle` must not let the job run on without Tessalloc.
-            raise SystemExit(f"tessalloc: error: {error}") from None
         load(module)
 
 
@@ -213,7 +210,9 @@ def _attaching(build: Build | None, settings: str = "") -> Iterator[None]:
         malloc.trim_when_idle()
         malloc.serve_function(build.library or Path(), _ALLOCATES_ON_CPU)
     if core.FIT_VARIABLE in os.environ:  # which cannot measure this job, but has to stop it
-        importlib.import_module("tessalloc._training.stopping").stopper()
+        from tessalloc._training import stopping
+
+        stopping.stopper()
     if problem:
         _give_up(problem)
     elif _attachment:

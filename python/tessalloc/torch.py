@@ -8,7 +8,7 @@ from tessalloc._adapters import nccl
 from tessalloc._adapters.torch import offload, route, shim, tickets, trial
 from tessalloc._native import core, driver
 from tessalloc._support import gpu_side, notices
-from tessalloc._support.errors import TessallocError
+from tessalloc._support.errors import TessallocError, ending_the_job
 from tessalloc._support.package import covers_children
 from tessalloc._training import budgets, progress, summary
 from tessalloc.host import malloc
@@ -57,6 +57,7 @@ def install(**settings: object) -> None:
     _install_for_host(text)
 
 
+@ending_the_job()
 def install_at_import() -> None:
     """For `tessalloc run`, whose script has not asked for Tessalloc and can do without it."""
     global _left_to_torch

@@ -1,8 +1,11 @@
 """The tree has the shape that docs/architecture.md gives it."""
 
 import ast
+import fnmatch
+import graphlib
 import re
 import sys
+from importlib.util import resolve_name
 
 import pytest
 
@@ -16,6 +19,7 @@ INCLUDE = re.compile(r'#include "(.+)"')
 SYSTEM_PATH = re.compile(r"""["']/(proc|sys|dev)/""")
 # C++'s own headers have no suffix. These have one, and are the frameworks' or CUDA's.
 FOREIGN_HEADER = re.compile(r"(c10|ATen|torch)/|cuda")
+IMPORTERS = ("import_module", "__import__")
 SYSTEM_MODULES = {
     "fcntl",
     "mmap",
@@ -125,27 +129,94 @@ def test_the_adapters_see_only_the_c_api():
         )
 
 
-def imports(path):
-    for node in ast.walk(ast.parse(path.read_text())):
+def module_name(path):
+    parts = path.relative_to(PACKAGE.parent).with_suffix("").parts
+    return ".".join(parts).removesuffix(".__init__")
+
+
+MODULES = {module_name(path): path for path in PACKAGE.rglob("*.py")}
+
+
+def pattern_of(node, package):
+    """A string's text, with a star for each part that is known only at run time."""
+    if isinstance(node, ast.JoinedStr):
+        return "".join(pattern_of(each, package) for each in node.values)
+    if isinstance(node, ast.FormattedValue):
+        return package if getattr(node.value, "id", "") in ("__name__", "__package__") else "*"
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else "*"
+
+
+def imports(source, package):
+    """Wherever they stand: statements, calls that import, and strings that name our modules."""
+    for node in ast.walk(ast.parse(source)):
         if isinstance(node, ast.Import):
             yield from (each.name for each in node.names)
         elif isinstance(node, ast.ImportFrom):
-            yield from (f"{node.module}.{each.name}" for each in node.names)
+            module = resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{each.name}" for each in node.names)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(IMPORTERS):
+            yield resolve_name(pattern_of(node.args[0], package), package)
+        elif isinstance(node, ast.Constant | ast.JoinedStr):
+            yield from re.findall(r"\Atessalloc\.[\w*.]+\Z", pattern_of(node, package))
 
 
-def part(name):
-    return f"{name}/" if (PACKAGE / name).is_dir() else f"{name.removesuffix('.py')}.py"
+def modules_meant(name):
+    """Those that it may be, or be an attribute of. `_os` has a folder for each system."""
+    if not name.startswith("tessalloc"):
+        return []
+    return (
+        fnmatch.filter(MODULES, name)
+        or fnmatch.filter(MODULES, name.replace("._os.", "._os.*."))
+        or modules_meant(name.rpartition(".")[0])
+    )
+
+
+def imported_modules(module, added_line=""):
+    path = MODULES[module]
+    package = module if path.name == "__init__.py" else module.rpartition(".")[0]
+    names = imports(path.read_text() + added_line, package)
+    return {meant for name in names for meant in modules_meant(name)} - {module}
+
+
+def part(module):
+    name = MODULES[module].relative_to(PACKAGE).parts[0]
+    return name if name.endswith(".py") else f"{name}/"
+
+
+def cycle_in(graph):
+    try:
+        graphlib.TopologicalSorter(graph).prepare()
+    except graphlib.CycleError as error:
+        return error.args[1][::-1]  # each imports the next
+    return []
 
 
 def test_each_part_of_the_package_imports_only_earlier_ones():
-    edges = {
-        (part(path.relative_to(PACKAGE).parts[0]), part(name.split(".")[1]))
-        for path in PACKAGE.rglob("*.py")
-        for name in imports(path)
-        if name.startswith("tessalloc.")
-    }
-    assert ("torch.py", "_adapters/") in edges
+    edges = {(part(a), part(b)) for a in MODULES for b in imported_modules(a)}
+    assert {("torch.py", "_adapters/"), ("__init__.py", "host/")} <= edges
     assert upward(edges, ranks_under("The Python package")) == []
+
+
+def test_no_modules_of_the_package_import_each_other():
+    assert cycle_in({module: imported_modules(module) for module in MODULES}) == []
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "def later(): from tessalloc.shared import shared_list",
+        "from .shared_list import SharedList",
+        "importlib.import_module('tessalloc.shared.shared_list')",
+        "import_module('.shared_list', __package__)",
+        "__import__(f'tessalloc.{folder}.shared_list')",
+        "later = f'{__package__}.shared_list'",
+        "HOMES = {'SharedList': 'tessalloc.shared.shared_list'}",
+    ],
+)
+def test_a_cycle_is_seen_however_its_import_is_written(line):
+    pack, shared_list = "tessalloc.shared.pack", "tessalloc.shared.shared_list"
+    graph = {pack: imported_modules(pack, line), shared_list: imported_modules(shared_list)}
+    assert set(cycle_in(graph)) == {pack, shared_list}
 
 
 def test_only_one_folder_of_the_package_calls_the_operating_system():
@@ -156,7 +227,7 @@ def test_only_one_folder_of_the_package_calls_the_operating_system():
             for node in ast.walk(ast.parse(text))
             if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") == "os"
         }
-        modules = {name.partition(".")[0] for name in imports(path)} & SYSTEM_MODULES
+        modules = {name.partition(".")[0] for name in imports(text, "tessalloc")} & SYSTEM_MODULES
         libc = re.findall(r"CDLL\(None|RTLD_|WinDLL|windll", text)
         return [*modules, *attributes - PORTABLE_IN_OS, *libc, *SYSTEM_PATH.findall(text)]
 
@@ -167,7 +238,8 @@ def test_only_one_folder_of_the_package_calls_the_operating_system():
 
 def test_tests_and_benchmarks_do_not_import_each_other():
     def imported_by(folder):
-        return {name.partition(".")[0] for path in folder.rglob("*.py") for name in imports(path)}
+        names = (imports(path.read_text(), folder.name) for path in folder.rglob("*.py"))
+        return {name.partition(".")[0] for each in names for name in each}
 
     of_tests = {"tests", *(path.stem for path in (ROOT / "tests").iterdir())} - {"paddle"}
     assert "simgpu" in imported_by(ROOT / "tests") & imported_by(ROOT / "bench")

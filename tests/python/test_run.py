@@ -169,7 +169,8 @@ def test_a_torch_that_cannot_be_served_is_never_silent(script, cuda, has_gpu, st
 
 def test_a_python_that_is_too_old_runs_its_job_with_one_notice(script):
     hook = startup_folder() / "sitecustomize.py"
-    ast.parse(hook.read_text(), feature_version=(3, 5))
+    for path in (hook, hook.parents[1] / "_support/imports.py"):
+        ast.parse(path.read_text(), feature_version=(3, 5))
     script("print('imported')", "torch.py")
     job = script(f"""
         import subprocess, sys

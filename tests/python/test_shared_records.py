@@ -126,7 +126,7 @@ def test_a_checkpoint_that_holds_only_a_reference_gives_its_weights(monkeypatch,
     reference = (pack._find, ("/memfd:tessalloc-0 (deleted)", 1, 3))
     file = io.BytesIO()
     with monkeypatch.context() as earlier_release:
-        earlier_release.setattr(saving, "_is_plain_shared_list", lambda _: False)
+        earlier_release.delitem(saving._kinds, SharedList)
         earlier_release.setattr(pack.Pack, "__reduce__", lambda _: reference)
         torch.save({"weights": TABLE, "records": SharedList([1])}, file)
     for _ in range(2):  # what was loaded can be saved again

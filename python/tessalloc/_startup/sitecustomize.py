@@ -7,8 +7,12 @@ a script can still set CUDA_VISIBLE_DEVICES first. Any Python 3 below the job re
 import importlib.util
 import os
 import sys
-from importlib.machinery import ModuleSpec, PathFinder
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from types import ModuleType
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
 
 _HERE = os.path.dirname(__file__)  # noqa: PTH120 (pathlib would slow every start down)
 _IS_TOO_OLD = sys.hexversion < 0x030A0000
@@ -26,15 +30,6 @@ def _import_tessalloc() -> ModuleType:
     return importlib.import_module("tessalloc")
 
 
-def _install() -> None:
-    tessalloc = _import_tessalloc()
-    try:
-        tessalloc.torch.install_at_import()
-    except (tessalloc.TessallocError, ValueError) as error:
-        # Not an Exception: `try: import torch` must not let the job run on without Tessalloc.
-        raise SystemExit("tessalloc: error: " + str(error)) from None
-
-
 def _say_too_old() -> None:
     if os.environ.get("TESSALLOC_TOO_OLD") != sys.executable:  # which its workers inherit
         os.environ["TESSALLOC_TOO_OLD"] = sys.executable
@@ -42,40 +37,20 @@ def _say_too_old() -> None:
         print("tessalloc: warning: " + why, file=sys.stderr)
 
 
-class _FrameworkWatcher:
-    """Lets the other finders find a framework, and adds the installation to its loading."""
-
-    def __init__(self) -> None:
-        self._searching = False
-
-    def find_spec(
-        self, name: str, _path: object = None, _target: object = None
-    ) -> "ModuleSpec | None":
-        if name not in ("torch", "paddle") or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.loader is not None and spec.origin is not None:
-            load = spec.loader.exec_module
-
-            def load_and_install(module: ModuleType) -> None:
-                if _IS_TOO_OLD:
-                    load(module)
-                    _say_too_old()
-                elif name == "paddle":
-                    _import_tessalloc().paddle.import_attached(load, module)
-                else:
-                    load(module)
-                    _install()
-
-            spec.loader.exec_module = load_and_install  # type: ignore[method-assign]
-        return spec
+def _load_and_install(load: "Callable[[ModuleType], object]", module: ModuleType) -> None:
+    if _IS_TOO_OLD:
+        load(module)
+        _say_too_old()
+    elif module.__name__ == "paddle":
+        _import_tessalloc().paddle.import_attached(load, module)
+    else:
+        load(module)
+        _import_tessalloc().torch.install_at_import()
 
 
-sys.meta_path.insert(0, _FrameworkWatcher())
+_imports = ModuleType("tessalloc_imports")  # by its file, since its own name loads the package
+SourceFileLoader(_imports.__name__, _HERE + "/../_support/imports.py").exec_module(_imports)
+_imports.around_import({"torch": _load_and_install, "paddle": _load_and_install})
 sys.path[:] = [path for path in sys.path if path != _HERE]
 _execute(PathFinder.find_spec("sitecustomize"))  # the one that this file hides
 # A spawned worker may hang or die before it has imported a framework, so it reports from its start.

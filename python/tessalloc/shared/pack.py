@@ -16,7 +16,7 @@ from typing import Any
 from tessalloc._native import core
 from tessalloc._os import sealed_files
 from tessalloc._support.errors import TessallocError
-from tessalloc.shared import receipts, saving
+from tessalloc.shared import receipts
 from tessalloc.shared.records import Pickler
 
 _WORD = 8
@@ -34,7 +34,6 @@ class Pack:
         from multiprocessing import reduction
 
         reduction.register(Pack, Pack._reduce_for_multiprocessing)
-        saving.save_as_plain_lists()
         self.descriptor = descriptor
         weakref.finalize(self, sealed_files.close, descriptor).atexit = False
         self.name = sealed_files.name_of(descriptor)

@@ -5,7 +5,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar, overload
 
-from tessalloc.shared import pack
+from tessalloc.shared import pack, saving
 from tessalloc.shared.pack import LostPack, Pack
 
 T = TypeVar("T")
@@ -71,3 +71,7 @@ class SharedList(Sequence[T]):
         if isinstance(self._pack, LostPack):
             return "<SharedList whose records are gone>"
         return f"<SharedList of {len(self):,} records in {self.nbytes:,} bytes>"
+
+
+# Only a program that uses the class imports this module, so `torch.save` is as it was for others.
+saving.save_as_plain_list(SharedList, lambda shared: not isinstance(shared._pack, LostPack))
