@@ -36,20 +36,28 @@ def mangled(data, changes):
     return data
 
 
-@pytest.mark.parametrize(
-    "sound", [TEXT, gzip.compress(TEXT, mtime=0), SNAPSHOT], ids=["text", "gzip", "snapshot"]
-)
-@settings(max_examples=400)
-@given(changes=edits)
-def test_a_mangled_trace(tmp_path_factory, sound, changes):
-    path = tmp_path_factory.getbasetemp() / "mangled"
+def check_mangled_trace(path, sound, changes):
     path.write_bytes(mangled(sound, changes))
     try:
         recording = replay.load(path)
     except ValueError as error:
         assert changes and str(error).startswith(str(path))
+        assert "status" not in str(error) and "longer than the limit" not in str(error)
     else:
         assert replay.replay(recording, 1 << 30)["fits"] or recording.peak_live_bytes > 1 << 29
+
+
+@pytest.mark.parametrize("sound", [TEXT, gzip.compress(TEXT, mtime=0)], ids=["text", "gzip"])
+@settings(max_examples=400)
+@given(changes=edits)
+def test_a_mangled_trace(tmp_path_factory, sound, changes):
+    check_mangled_trace(tmp_path_factory.getbasetemp() / "mangled", sound, changes)
+
+
+@settings(max_examples=150)  # since each starts a process
+@given(edits)
+def test_a_mangled_snapshot(tmp_path_factory, changes):
+    check_mangled_trace(tmp_path_factory.getbasetemp() / "mangled", SNAPSHOT, changes)
 
 
 @settings(max_examples=400)

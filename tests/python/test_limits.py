@@ -1,17 +1,16 @@
-"""Files past the limits in docs/replay.md are refused by name, and those within them load."""
+"""Files past the limits of the manual are refused by name, and those within them load."""
 
 import gzip
 import pickle
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
 from conftest import cli
 from tessalloc._native import core
 from tessalloc.traces import replay
 
 START = b"\x80\x04"
+TIME, MEMORY = "longer than the limit", "more memory than the limit"
 
 
 def doubled(times):
@@ -24,6 +23,12 @@ def shared(segments, blocks):
     return pickle.dumps({"segments": [segment] * segments, "note": "x" * 10_000})
 
 
+def colliding():
+    """Numbers that all have one hash."""
+    keys = (pickle.dumps(index * (2**61 - 1), 2)[2:-1] for index in range(200_000))
+    return START + b"}(" + b"N".join(keys) + b"Nu."
+
+
 def circular():
     segments = []
     segments.append(segments)
@@ -31,19 +36,16 @@ def circular():
 
 
 REFUSED = {
-    "nested key": (lambda: START + b"})" + b"\x85" * 400_000 + b"K\x01s.", "100 levels"),
-    "nested lists": (lambda: START + b"]" * 400_000 + b"a" * 399_999 + b".", "100 levels"),
-    "nested marks": (lambda: START + b"(" * 400_000 + b"t" * 400_000 + b".", "100 levels"),
-    "doubling key": (lambda: START + b"}" + doubled(60) + b"Ns.", "shared references"),
-    "repeated key": (lambda: START + b"}(" + doubled(12) + b"q\0N" + b"h\0N" * 9 + b"u.", "keys"),
-    "colliding keys": (lambda: pickle.dumps(dict.fromkeys(range(10_001))), "10,000"),
-    "shared blocks": (lambda: shared(20_000, 20_000), "shared references"),
-    "shared records": (lambda: shared(1100, 1100), "1,211,100 records"),
-    "circle": (circular, "contains itself"),
-    "far memo": (lambda: START + b"Nr\xff\xff\xff\x7f.", "memo"),
-    "containers": (lambda: START + b"(" + b"\x8f" * 2_000_000 + b"l.", "one container for"),
-    "long bytearray": (lambda: START + b"\x96" + (1 << 40).to_bytes(8, "little"), "cut short"),
-    "opcode across frames": (lambda: START + b"\x95\x02" + bytes(7) + b"J\0\0\0\0.", "damaged"),
+    "nested key": (lambda: START + b"})" + b"\x85" * 2_000_000 + b"K\x01s.", "limit of its stack"),
+    "nested lists": (lambda: START + b"]" * 400_000 + b"a" * 399_999 + b".", "list of records"),
+    "nested marks": (lambda: START + b"(" * 400_000 + b"t" * 400_000 + b".", "not a PyTorch"),
+    "doubling key": (lambda: START + b"}" + doubled(60) + b"Ns.", TIME),
+    "colliding keys": (colliding, TIME),
+    "shared blocks": (lambda: shared(20_000, 20_000), TIME),
+    "circle": (circular, "list of records"),
+    "far memo": (lambda: START + b"Nr\xff\xff\xff\x7f.", MEMORY),
+    "containers": (lambda: START + b"(" + b"\x8f" * 4_000_000 + b"l.", MEMORY),
+    "long bytearray": (lambda: START + b"\x96" + (1 << 40).to_bytes(8, "little"), MEMORY),
     "gzipped pickle": (lambda: gzip.compress(START) + gzip.compress(b"N" * 2**24) * 999, "200"),
     "gzipped text": (lambda: gzip.compress(b"m step\n" * 2**21) * 999, "200 times"),
     "empty lines": (lambda: b"\n" * (4 << 20), "lines without an event"),
@@ -86,23 +88,21 @@ def test_a_job_beyond_any_card_is_replayed_in_large_pages(tmp_path):
     assert result["fits"] and result["driver_calls"] < 3 * 2**13
 
 
-scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary()
-plain_data = st.recursive(
-    scalars,
-    lambda items: (
-        st.lists(items)
-        | st.lists(items).map(tuple)
-        | st.dictionaries(scalars, items)
-        | st.frozensets(scalars)
-        | st.sets(scalars)
-    ),
-    max_leaves=20,
-)
+def test_a_snapshot_may_not_take_more_than_is_free(tmp_path, monkeypatch):
+    (tmp_path / "input").write_bytes(START + b"(" + b"\x8f" * 4_000_000 + b"l.")
+    monkeypatch.setattr(core, "host_limits", lambda: [core.HostLimit(300 << 20, 0, 0)])
+    with pytest.raises(ValueError, match=r"limit of 296\.\d+ MiB, which is all that is free"):
+        replay.load(tmp_path / "input")
 
 
-@given(plain_data, st.integers(2, 5))
-def test_plain_data_passes_the_check_and_half_of_it_does_not(value, protocol):
-    check, data = core.library().tessalloc_check_pickle, pickle.dumps([value, value], protocol)
-    assert check(data, len(data)) == core.OK
-    if protocol >= 4:  # before it, sets and bytes name a global, where the check stops
-        assert check(data, len(data) // 2) == core.INVALID_ARGUMENT
+def test_the_reader_is_not_misled_by_its_surroundings(script, tmp_path, monkeypatch):
+    """A module beside the snapshot is as little to be trusted as the snapshot."""
+    script("raise SystemExit('ran')", "pickle.py")
+    (tmp_path / "site").mkdir()
+    script("print('customized')", "site/sitecustomize.py")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+    monkeypatch.setenv("PYTHONUNBUFFERED", "1")
+    history = [{"action": "alloc", "addr": 512, "size": 700}]
+    (tmp_path / "input").write_bytes(pickle.dumps({"device_traces": [history]}))
+    assert replay.load(tmp_path / "input").peak_live_bytes == 700

@@ -7,7 +7,6 @@
 #include "api/boundary.h"
 #include "device/device.h"
 #include "driver/model_driver.h"
-#include "trace/pickle_limits.h"
 
 namespace tessalloc {
 namespace {
@@ -171,10 +170,4 @@ tessalloc_status tessalloc_replay(const tessalloc_event* events, size_t count, c
   const tessalloc_replay_watcher nobody{};
   return tessalloc_replay_watched(events, count, settings, capacity, pending_steps, &nobody, served,
                                   stats, stats_size);
-}
-
-// For the Python package's reader of snapshots alone, so no header declares it.
-extern "C" TESSALLOC_API tessalloc_status tessalloc_check_pickle(const char* bytes, size_t size) {
-  using namespace tessalloc;
-  return guarded([&] { PickleLimits::check({&required(bytes, "bytes"), size}); });
 }

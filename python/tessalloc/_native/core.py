@@ -38,7 +38,6 @@ def library() -> ctypes.CDLL:
     core.tessalloc_configure.argtypes = [pointer, text]
     core.tessalloc_get_driver_info.argtypes = [pointer, size]
     core.tessalloc_is_ticket.argtypes = [text, size]
-    core.tessalloc_check_pickle.argtypes = [text, size]
     core.tessalloc_parse_size.argtypes = [text, pointer]
     core.tessalloc_replay_timed.argtypes = [pointer, size, text, size, size, *[pointer] * 5, size]
     core.tessalloc_verdict_name.argtypes = [ctypes.c_int64]

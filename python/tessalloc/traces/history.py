@@ -36,18 +36,31 @@ class _Converter:
     def __init__(self, has_stacks: bool) -> None:
         self.recording = Recording()
         self._details, self._has_stacks = self.recording.details, has_stacks
-        self._by_identity: dict[tuple[int, ...], int] = {}  # PyTorch shares its frames
+        # By ids first, since PyTorch shares its frames and its lists of them.
+        self._by_list: dict[int, int] = {}
+        self._by_identity: dict[tuple[int, ...], int] = {}
+        self._frames: dict[int, Frame | None] = {}
         self._by_frames: dict[tuple[Frame, ...], int] = {}
         self._is_stepping = False
+
+    def _frame(self, frame: object) -> Frame | None:
+        if id(frame) not in self._frames:
+            self._frames[id(frame)] = _python_frame(frame)
+        return self._frames[id(frame)]
 
     def stack_key(self, entry: Entry) -> int:
         # Autograd's threads have no Python frames, and neither has what came before the history.
         is_backward = self._has_stacks and entry.action in (ALLOCATE, REFUSAL)
         if not (isinstance(entry.frames, list) and (entry.frames or is_backward)):
             return 0
-        identity = tuple(map(id, entry.frames[:_DEEPEST]))
+        if id(entry.frames) not in self._by_list:
+            self._by_list[id(entry.frames)] = self._key_of(entry.frames[:_DEEPEST])
+        return self._by_list[id(entry.frames)]
+
+    def _key_of(self, written: list[object]) -> int:
+        identity = tuple(map(id, written))
         if identity not in self._by_identity:
-            frames = tuple(filter(None, map(_python_frame, entry.frames[:_DEEPEST])))
+            frames = tuple(filter(None, map(self._frame, written)))
             if frames not in self._by_frames:
                 self._by_frames[frames] = len(self._by_frames) + 1
                 self._details.stacks[self._by_frames[frames]] = Stack(frames)

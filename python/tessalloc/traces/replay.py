@@ -12,10 +12,9 @@ from typing import Any
 from tessalloc._native import core, structs
 from tessalloc._os import files
 from tessalloc._support import outputs
-from tessalloc.traces import binary_format, costs, unzip
+from tessalloc.traces import binary_format, costs, snapshot_process, unzip
 from tessalloc.traces.events import LARGEST_BLOCK, LARGEST_FILE, TOO_LARGE, Recording
 from tessalloc.traces.meter import Meter, MeteredFile
-from tessalloc.traces.snapshot import read_snapshot
 from tessalloc.traces.text_format import read_trace
 
 _PICKLE_MAGIC = b"\x80"
@@ -40,7 +39,7 @@ def load(path: Path, device: int | None = None) -> Recording:
             elif files.size(raw.fileno()) > LARGEST_FILE:
                 raise ValueError(TOO_LARGE)
             elif file.peek(1).startswith(_PICKLE_MAGIC):
-                recording = read_snapshot(file, device)
+                recording = snapshot_process.read(file, device)
             else:
                 recording = read_trace(io.TextIOWrapper(file, "utf-8-sig", errors="replace"))
     except FileNotFoundError as error:

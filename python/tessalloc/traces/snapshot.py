@@ -1,45 +1,12 @@
-"""Reads the pickles that `torch.cuda.memory._dump_snapshot` writes, as data only."""
+"""Turns what `torch.cuda.memory._dump_snapshot` has pickled into a recording."""
 
-import io
-import pickle
 import reprlib
-from collections.abc import Iterable, Iterator
-from itertools import chain
-from typing import IO, Any, NoReturn
+from collections.abc import Iterator
+from typing import Any
 
-from tessalloc._native import core
 from tessalloc.traces import history
-from tessalloc.traces.events import LARGEST_FILE, LARGEST_NUMBER, TOO_LARGE, Recording
+from tessalloc.traces.events import LARGEST_NUMBER, Recording
 from tessalloc.traces.history import Entry
-
-LARGEST_SNAPSHOT = LARGEST_FILE
-# A record that is written out takes more than this, and a reference to an earlier one less.
-_BYTES_PER_RECORD = 16
-_RECORDS_ALLOWED_ANYWAY = 1_000_000
-
-
-class _DataUnpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> NoReturn:
-        # Every way for a pickle to call something starts by looking it up here.
-        raise pickle.UnpicklingError(f"it refers to {module}.{name}, and a snapshot is plain data")
-
-
-def _read(file: IO[bytes]) -> bytes:
-    data = io.BytesIO()
-    while chunk := file.read(1 << 24):
-        if data.tell() + len(chunk) > LARGEST_SNAPSHOT:
-            raise ValueError(TOO_LARGE)
-        data.write(chunk)
-    return data.getvalue()
-
-
-def _load(data: bytes) -> Any:
-    try:
-        core.check(core.library().tessalloc_check_pickle(data, len(data)))
-        return _DataUnpickler(io.BytesIO(data)).load()
-    except Exception as error:  # a damaged pickle can raise nearly anything
-        cause = str(error)[:200] or type(error).__name__
-        raise ValueError(f"cannot read the snapshot: {cause}") from None
 
 
 def _number(entry: dict[str, Any], key: str, default: int | None = None) -> int:
@@ -91,19 +58,8 @@ def _entries(entries: list[dict[str, Any]]) -> Iterator[Entry]:
             raise ValueError(f"entry {index} of the history: {error}") from None
 
 
-def _limit_records(lists: Iterable[object], file_bytes: int) -> None:
-    count = sum(len(each) for each in lists if isinstance(each, list))
-    if count > _RECORDS_ALLOWED_ANYWAY + file_bytes // _BYTES_PER_RECORD:
-        raise ValueError(
-            f"its shared references expand to {count:,} records, "
-            f"over the limit of one for {_BYTES_PER_RECORD} bytes"
-        )
-
-
-def read_snapshot(file: IO[bytes], device: int | None) -> Recording:
-    data = _read(file)
-    snapshot, file_bytes = _load(data), len(data)
-    del data
+def convert(snapshot: object, device: int | None) -> Recording:
+    """Nothing here bounds the work. See Note [Untrusted pickles]."""
     if isinstance(snapshot, list):  # from torch.cuda.memory_snapshot()
         snapshot = {"segments": snapshot}
     if not isinstance(snapshot, dict) or not {"segments", "device_traces"} & snapshot.keys():
@@ -111,10 +67,7 @@ def read_snapshot(file: IO[bytes], device: int | None) -> Recording:
     segments, histories = snapshot.get("segments", []), snapshot.get("device_traces", [])
     if not isinstance(histories, list):
         raise ValueError("not a PyTorch snapshot: `device_traces` is not a list")
-    _limit_records([segments, histories], file_bytes)
     segments = _records(segments, "segments")
-    blocks = (segment.get("blocks") for segment in segments)
-    _limit_records(chain([segments], histories, blocks), file_bytes)
 
     used = {_number(segment, "device", 0) for segment in segments}
     used |= {index for index, history in enumerate(histories) if history}

@@ -1,0 +1,36 @@
+"""The process that reads a snapshot, and its limits. Wine enforces no job object's limit."""
+
+import io
+import subprocess
+import sys
+
+import pytest
+
+from tessalloc.traces import snapshot_process
+
+REFUSED = {
+    "a global": (b"cos\nmkdir\n.", r"refers to os\.mkdir"),
+    "a key that doubles": (b"})" + b"2\x86" * 60 + b"Ns.", "longer than the limit"),
+    "a nested key": (b"})" + b"\x85" * 2_000_000 + b"K\x01s.", "limit of its stack"),
+    "a long bytearray": (b"\x96" + (1 << 50).to_bytes(8, "little"), "more memory than the limit"),
+}
+
+
+@pytest.mark.parametrize("kind", REFUSED)
+def test_a_bad_snapshot_is_refused_with_its_cause(kind):
+    data, cause = REFUSED[kind]
+    with pytest.raises(ValueError, match=cause):
+        snapshot_process.read(io.BytesIO(b"\x80\x04" + data), None)
+
+
+def test_the_reader_joins_a_job_object():
+    source = """if True:
+        import ctypes
+        from tessalloc._os import confinement
+
+        confinement.limit_memory(256 << 20)
+        found = ctypes.c_int()
+        ctypes.windll.kernel32.IsProcessInJob(ctypes.c_void_p(-1), None, ctypes.byref(found))
+        print(found.value, len(bytearray(100 << 20)) >> 20)
+    """
+    assert subprocess.check_output([sys.executable, "-c", source]).split() == [b"1", b"100"]
