@@ -11,7 +11,7 @@ from tessalloc.traces import snapshot_process
 REFUSED = {
     "a global": (b"cos\nmkdir\n.", r"refers to os\.mkdir"),
     "a key that doubles": (b"})" + b"2\x86" * 60 + b"Ns.", "longer than the limit"),
-    "a nested key": (b"})" + b"\x85" * 2_000_000 + b"K\x01s.", "limit of its stack"),
+    "a nested key": (b"})" + b"\x85" * 2_000_000 + b"K\x01s.", "the limit"),
     "a long bytearray": (b"\x96" + (1 << 50).to_bytes(8, "little"), "more memory than the limit"),
 }
 

@@ -20,7 +20,6 @@ from tessalloc.traces.events import Recording
 from tessalloc.traces.sizing import Sizing
 
 _FAR = 4
-TIMEOUT_SECONDS = 600
 
 
 def _record(
@@ -127,11 +126,7 @@ def _size_up(recording: Recording, batch: int | None, capacity: str | None) -> d
 
 
 def measure(
-    program: list[str],
-    steps: int = 5,
-    batch: int | None = None,
-    capacity: str | None = None,
-    timeout: int = TIMEOUT_SECONDS,
+    program: list[str], steps: int, batch: int | None, capacity: str | None, timeout: int
 ) -> dict[str, Any]:
     """Of the rank that needs most. docs/fit.md lists the keys."""
     replay.parse_capacity(capacity, 1 << 30)  # before the job has run

@@ -187,7 +187,7 @@ def describe(result: dict[str, Any]) -> str:
     def in_each_profile(key: str) -> str:
         return ", ".join(f"{each * 1e3:,.1f} ms {name}" for name, each in result[key].items())
 
-    verdict = "yes" if result.get("complete", True) else "only as far as recorded; see the warning"
+    verdict = "yes" if result["complete"] else "only as far as recorded; see the warning"
     if failure := result["failure"]:
         verdict = (
             f"no: {mib(failure['requested_bytes'])} was refused in epoch {failure['epoch']}, "
