@@ -23,14 +23,18 @@ def test_a_bad_snapshot_is_refused_with_its_cause(kind):
         snapshot_process.read(io.BytesIO(b"\x80\x04" + data), None)
 
 
-def test_the_reader_joins_a_job_object():
+def test_the_reader_joins_a_job_object_with_its_limit():
     source = """if True:
-        import ctypes
+        import win32job
         from tessalloc._os import confinement
 
-        confinement.limit_memory(256 << 20)
-        found = ctypes.c_int()
-        ctypes.windll.kernel32.IsProcessInJob(ctypes.c_void_p(-1), None, ctypes.byref(found))
-        print(found.value, len(bytearray(100 << 20)) >> 20)
+        def spy(job, kind, limits, set_limits=win32job.SetInformationJobObject):
+            set_limits(job, kind, limits)
+            jobs.append(job)
+            print(limits["ProcessMemoryLimit"] >> 30)
+
+        jobs, win32job.SetInformationJobObject = [], spy
+        confinement.limit_memory(5 << 30)
+        print(win32job.IsProcessInJob(-1, *jobs))
     """
-    assert subprocess.check_output([sys.executable, "-c", source]).split() == [b"1", b"100"]
+    assert subprocess.check_output([sys.executable, "-c", source]).split() == [b"5", b"True"]
