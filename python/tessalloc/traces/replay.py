@@ -13,10 +13,9 @@ from tessalloc._diagnosis import refusals
 from tessalloc._native import core, structs
 from tessalloc._os import files
 from tessalloc._support import outputs
-from tessalloc.traces import binary_format, costs, unzip
+from tessalloc.traces import binary_format, costs, snapshot_process, unzip
 from tessalloc.traces.events import LARGEST_BLOCK, LARGEST_FILE, TOO_LARGE, Recording
 from tessalloc.traces.meter import Meter, MeteredFile
-from tessalloc.traces.snapshot import read_snapshot
 from tessalloc.traces.text_format import read_trace
 
 _PICKLE_MAGIC = b"\x80"
@@ -41,7 +40,7 @@ def load(path: Path, device: int | None = None) -> Recording:
             elif files.size(raw.fileno()) > LARGEST_FILE:
                 raise ValueError(TOO_LARGE)
             elif file.peek(1).startswith(_PICKLE_MAGIC):
-                recording = read_snapshot(file, device)
+                recording = snapshot_process.read(file, device)
             else:
                 recording = read_trace(io.TextIOWrapper(file, "utf-8-sig", errors="replace"))
     except FileNotFoundError as error:
@@ -189,7 +188,7 @@ def describe(result: dict[str, Any]) -> str:
     def in_each_profile(key: str) -> str:
         return ", ".join(f"{each * 1e3:,.1f} ms {name}" for name, each in result[key].items())
 
-    verdict = "yes" if result.get("complete", True) else "only as far as recorded; see the warning"
+    verdict = "yes" if result["complete"] else "only as far as recorded; see the warning"
     if failure := result["failure"]:
         verdict = (
             f"no: {mib(failure['requested_bytes'])} was refused in epoch {failure['epoch']}, "

@@ -13,7 +13,6 @@ from tessalloc._support.sizes import format_size
 from tessalloc.host import curves
 from tessalloc.traces import cards, offloading, replay
 from tessalloc.traces.axis import Axis
-from tessalloc.traces.cards import CARDS_GIB as CARDS_GIB
 from tessalloc.traces.cards import GIB, OUTSIDE_BYTES
 from tessalloc.traces.events import Recording
 from tessalloc.traces.holders import Curves, measure_holders
