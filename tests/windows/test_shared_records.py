@@ -9,10 +9,10 @@ from conftest import run
 from programs import succeeded
 from tests.python import test_shared_records as common
 from tests.python.test_shared_records import (  # noqa: F401
-    test_a_file_holds_the_records_after_the_job,
     test_a_message_is_a_reference_and_a_copy_shares_the_records,
+    test_every_other_pickle_holds_the_records_after_the_job,
     test_tensors_of_every_shape_come_back_as_fresh_copies,
-    test_torch_load_reads_a_checkpoint_by_default_and_without_tessalloc,
+    test_torch_load_reads_a_checkpoint_by_default_without_tessalloc,
     test_views_take_about_their_own_size_wherever_they_are,
 )
 
