@@ -53,12 +53,28 @@ def _gpus() -> Iterator[Finding]:
             yield Finding(WARNING, "driver", f"GPU {index} {text}. {cure}")
 
 
-def _torch() -> Iterator[Finding]:
+def _import_failure() -> Finding | None:
     try:
-        import torch
+        import torch  # noqa: F401
     except Exception as error:
-        yield Finding(PROBLEM, "framework", f"importing torch fails: {error}. Install it again")
+        return Finding(PROBLEM, "framework", f"importing torch fails: {error}. Install it again")
+    return None
+
+
+def _torch_for_host_tools() -> Finding:
+    if not importlib.util.find_spec("torch"):
+        return Finding(WARNING, "framework", "torch is not installed, so no loader is watched")
+    return _import_failure() or Finding(
+        OK, "framework", f"torch {sys.modules['torch'].__version__}"
+    )
+
+
+def _torch() -> Iterator[Finding]:
+    if broken := _import_failure():
+        yield broken
         return
+    import torch
+
     try:
         refusal = route.refusal()
         chosen = None if refusal else route.choose(afresh=True)
@@ -188,9 +204,8 @@ def _limits() -> Iterator[Finding]:
 def examine() -> Iterator[Finding]:
     yield (settings := _settings())
     if gpu_side.IS_OFF:
-        from tessalloc.cli import doctor_windows
-
-        yield from doctor_windows.examine()
+        yield Finding(WARNING, "system", gpu_side.NOTICE)
+        yield _torch_for_host_tools()
     else:
         yield from _gpus()
         yield from _frameworks()
