@@ -2,6 +2,10 @@
 
 A signal could interrupt one of its calls, and Windows has none. Should a frame change meanwhile,
 only the reading fails.
+
+py-spy needs the right to trace, which by default Ubuntu gives only to a process's ancestors. The
+job could grant it with PR_SET_PTRACER, but that revokes the grant by which MPI's ranks read each
+other. This reads through a descriptor that the process has lent, and so needs no right.
 """
 
 import ctypes
@@ -11,28 +15,12 @@ import struct
 import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
+from tessalloc._native import frame_offsets
 from tessalloc._support.package import packaged
 from tessalloc.host.stacks import MOST_FRAMES, MOST_THREADS, Frame, Stack
 
-
-class _Layout(NamedTuple):
-    """Offsets in CPython's private structures, on a 64-bit machine."""
-
-    to_top_frame: tuple[int, ...]  # the pointers to follow from a PyThreadState
-    code: int  # these three are in a frame
-    caller: int
-    instruction: int
-
-
-_LAYOUTS = {
-    (3, 10): _Layout((24,), code=32, caller=24, instruction=96),
-    (3, 11): _Layout((56, 8), code=32, caller=48, instruction=56),
-    (3, 12): _Layout((56, 0), code=0, caller=8, instruction=56),
-    (3, 13): _Layout((72,), code=0, caller=8, instruction=56),
-    (3, 14): _Layout((72,), code=0, caller=8, instruction=56),
-}
 _NEWER_THREAD, _OLDER_THREAD = 0, 8
 _TYPE, _LENGTH, _TEXT_FLAGS = 8, 16, 32
 _TAG_BITS = 3  # from 3.14, in a frame's reference to its code
@@ -59,7 +47,7 @@ def _build() -> list[int]:
 class _Reader:
     def __init__(self, read: Callable[[int, int], bytes], code_type: int) -> None:
         self._read, self._code_type = read, code_type
-        self._layout = _LAYOUTS[sys.version_info[:2]]
+        self._layout = frame_offsets.BY_VERSION[sys.version_info[:2]]
         # The offsets in a code object are found by looking at one of ours.
         sample = self._sample = landmarks.__code__.replace(co_name="?", co_firstlineno=0x1234567)
         raw = ctypes.string_at(id(sample), types.CodeType.__basicsize__)
@@ -86,7 +74,7 @@ class _Reader:
         return self._items(address, header, width).decode(encoding, "replace")
 
     def _line(self, frame: int, code: int) -> int:
-        at = frame + self._layout.instruction
+        at = frame + self._layout.instruction_in_frame
         if sys.version_info < (3, 11):
             offset = 2 * self._number(at, "i")
         else:
@@ -104,11 +92,11 @@ class _Reader:
             first, most = self._number(first + link), most - 1
 
     def _frames(self, thread: int) -> Iterator[Frame]:
-        top = thread
-        for offset in self._layout.to_top_frame:
-            top = self._number(top + offset)
-        for frame in self._chain(top, self._layout.caller, MOST_FRAMES):
-            code = self._number(frame + self._layout.code) & ~_TAG_BITS
+        top = self._number(thread + self._layout.frame_in_state)
+        if self._layout.frame_in_cframe >= 0:
+            top = self._number(top + self._layout.frame_in_cframe)
+        for frame in self._chain(top, self._layout.previous_in_frame, MOST_FRAMES):
+            code = self._number(frame + self._layout.code_in_frame) & ~_TAG_BITS
             if code and self._number(code + _TYPE) == self._code_type:  # else it is a call from C
                 file, name = (
                     self._text(self._number(code + at)) for at in (self._file, self._name)
