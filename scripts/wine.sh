@@ -40,7 +40,11 @@ use_windows_python() {
   # Where `pip install --user` puts packages and commands. It differs for each checkout.
   WINDOWS_USER_BASE=$PWD/build/wine/user
   WINDOWS_USER_SITE=$WINDOWS_USER_BASE/Python${version/./}/site-packages
-  [[ ! -f $home/has-torch-$torch ]] || return 0
+  # pip chooses dependencies for the system that it runs on, so those for Windows are named here.
+  local packages=(pip pytest hypothesis 'numpy<2' filelock psutil pywin32 tqdm colorama
+    exceptiongroup tomli typing-extensions sympy networkx jinja2 fsspec)
+  local wanted="torch==$torch ${packages[*]}"
+  [[ ! -f $home/installed || $(<"$home/installed") != "$wanted" ]] || return 0
   type -P micromamba >/dev/null || {
     echo "Python for Windows comes from conda-forge, which needs micromamba on the PATH" >&2
     return 1
@@ -55,13 +59,9 @@ use_windows_python() {
   # Reports are compared with Linux's, so both need the same plotly.
   local plotly=plotly
   plotly+=$(python -c 'import plotly; print(f"=={plotly.__version__}")' 2>/dev/null) || true
-  # pip chooses dependencies for the system that it runs on, so those for Windows are named here.
-  "${install[@]}" pip pytest hypothesis 'numpy<2' filelock "$plotly" psutil tqdm colorama \
-    py-spy exceptiongroup tomli typing-extensions sympy networkx jinja2 fsspec
+  "${install[@]}" "${packages[@]}" "$plotly"
   "${install[@]}" --no-deps "torch==$torch" 2> >(grep -v 'already exists' >&2)
-  mkdir -p "$home/Scripts"
-  mv "$home/Lib/site-packages/bin/py-spy.exe" "$home/Scripts"
-  touch "$home/has-torch-$torch"
+  echo "$wanted" >"$home/installed"
 }
 
 # Wine shows this machine's root as drive Z.
@@ -74,6 +74,8 @@ windows() {
   return "${PIPESTATUS[0]}"
 }
 
+# The folder on its path makes up for the ways in which wine differs from Windows.
 windows_python() {
-  PYTHONUSERBASE=$(windows_path "$WINDOWS_USER_BASE") PYTHONPATH='' windows "$WINDOWS_PYTHON" "$@"
+  PYTHONUSERBASE=$(windows_path "$WINDOWS_USER_BASE") \
+    PYTHONPATH=$(windows_path "$PWD/tests/windows/wine") windows "$WINDOWS_PYTHON" "$@"
 }

@@ -18,14 +18,13 @@ from tessalloc.host import curves
 # Through the C API, which starts in a fraction of torch's time. It runs each line of its input.
 JOB = """
     import ctypes, faulthandler, os, signal, sys
-    from tessalloc import launch
     from tessalloc._native import core as native
 
     class Stream(ctypes.Structure):
         _fields_ = [("handle", ctypes.c_void_p), ("device", ctypes.c_int), ("flag", ctypes.c_int)]
 
     library, core = native.library(), native.create("")
-    launch.record_if_asked(core)
+    native.record_if_asked(core)
 
     def allocate(count, size=512):
         for _ in range(count):

@@ -19,8 +19,7 @@ def child():
         yield psutil.Process(started.pid)
 
 
-def test_the_process_with_the_lowest_id_has_a_starter(child, monkeypatch):
-    monkeypatch.setattr(psutil, "_LOWEST_PID", child.pid)
+def test_a_child_has_this_process_as_its_starter(child):
     assert ancestors.starter_of(child).pid == os.getpid()
 
 

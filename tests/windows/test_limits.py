@@ -1,7 +1,7 @@
 """Our reading of the limits and counters that wine lacks, against a stand-in for Windows.
 
 The stand-in writes bytes at the offsets that Microsoft's declarations give on x64, and so does not
-depend on our own structures.
+depend on our own structures. For a job object it fills in a real answer of pywin32's.
 """
 
 import ctypes
@@ -11,8 +11,10 @@ import types
 
 import psutil
 import pytest
+import pywintypes
+import win32job
 
-from tessalloc._os.windows import launcher, limits
+from tessalloc._os.windows import companion, job_object, limits
 from tessalloc.host import alarms, diagnosis, peaks, sampling
 
 pytestmark = pytest.mark.short
@@ -29,6 +31,7 @@ class Windows:
         self.committed, self.commit_limit = 4000, 16_000
         self.flags, self.process_limit, self.job_limit, self.job_peak = 0, 550, 850, 800
         self.handles = 100
+        self.real_limits = job_object.limits_of(win32job.CreateJobObject(None, ""))
 
     def get_performance_info(self, pointer, size):
         assert size == 104
@@ -38,20 +41,22 @@ class Windows:
         struct.pack_into("Q", found, 80, 4096)
         ctypes.memmove(pointer, bytes(found), size)
 
-    def query_job(self, job, kind, pointer, size, _):
+    def query_job(self, job, kind):
         if job is None and self.flags is None:
-            raise ctypes.WinError(5)
-        found = bytearray(size)
-        if kind == 3:  # JobObjectBasicProcessIdList
-            count = len(self.commit)
-            struct.pack_into(f"II{count}Q", found, 0, count, count, *self.commit)
-        else:
-            assert (kind, size) == (9, 144)  # JobObjectExtendedLimitInformation
-            peak = self.job_peak if job == OUR_JOB else 1 << 20  # the outer one has had other jobs
-            sizes = (self.process_limit, self.job_limit, 0, peak)
-            struct.pack_into("I", found, 16, self.flags if job is None else 0)
-            struct.pack_into("4Q", found, 112, *(each * MIB for each in sizes))
-        ctypes.memmove(pointer, bytes(found), size)
+            raise pywintypes.error(5, "QueryInformationJobObject", "Access is denied.")
+        if kind == win32job.JobObjectBasicProcessIdList:
+            return tuple(self.commit)
+        assert kind == win32job.JobObjectExtendedLimitInformation
+        found, basic = self.real_limits, self.real_limits["BasicLimitInformation"]
+        sizes = {
+            "ProcessMemoryLimit": self.process_limit * MIB,
+            "JobMemoryLimit": self.job_limit * MIB,
+            # The outer one has had other jobs.
+            "PeakJobMemoryUsed": (self.job_peak if job == OUR_JOB else 1 << 20) * MIB,
+        }
+        flags = {"LimitFlags": self.flags if job is None else 0}
+        assert sizes.keys() <= found.keys() and flags.keys() <= basic.keys()
+        return found | sizes | {"BasicLimitInformation": basic | flags}
 
     def process(self, pid):
         now, peak = (each * MIB for each in self.commit[pid])
@@ -71,8 +76,8 @@ class Windows:
 def windows(monkeypatch):
     stand_in = Windows()
     monkeypatch.setattr(limits, "_get_performance", stand_in.get_performance_info)
-    monkeypatch.setattr(limits, "_query_job", stand_in.query_job)
-    monkeypatch.setattr(launcher, "job_handle", lambda: OUR_JOB)
+    monkeypatch.setattr(win32job, "QueryInformationJobObject", stand_in.query_job)
+    monkeypatch.setattr(companion, "job", OUR_JOB)
     monkeypatch.setattr(psutil, "Process", stand_in.process)
     return stand_in
 

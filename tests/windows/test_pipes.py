@@ -44,7 +44,7 @@ def test_only_this_user_may_call(name, listener):
 
 
 def test_a_pipe_of_another_user_is_refused_by_name(name, listener, monkeypatch):
-    monkeypatch.setattr(security.processes, "user_id", lambda: "S-1-5-21-1-2-3-4")
+    monkeypatch.setattr(security, "user", lambda: "S-1-5-21-1-2-3-4")
     with pytest.raises(TessallocError, match="another user"):
         election.receive("key", name, "request")
 

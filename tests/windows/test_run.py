@@ -84,6 +84,7 @@ def test_the_job_decides_what_ctrl_c_means(script, launcher):
         pytest.param("by itself", marks=pytest.mark.short),
         pytest.param("launcher killed", marks=pytest.mark.short),
         "launcher killed, no watchdog",
+        "command by itself",  # whose .exe has a job object of its own
         "command killed",
         "job killed",
     ],
@@ -99,12 +100,12 @@ def test_processes_end_with_a_killed_launcher_and_otherwise_stay(script, ending)
         job, child = map(psutil.Process, map(int, launcher.stdout.readline().split()))
         family = psutil.Process(launcher.pid).children(recursive=True)
         assert job in family and child in family
-        if ending == "by itself":
+        if "by itself" in ending:
             launcher.stdin.close()
         else:
             (job if ending == "job killed" else launcher).kill()
         launcher.wait(60)
-        if ending in ("by itself", "job killed"):
+        if "by itself" in ending or ending == "job killed":
             assert psutil.wait_procs([child], timeout=2)[1] == [child]
             for each in (*child.children(recursive=True), child):
                 each.kill()
@@ -136,6 +137,23 @@ def test_modules_commands_and_other_environments_run(script, tmp_path):
         ["other env\\Scripts\\python", "job.py"],
     ):
         assert succeeded(cli("run", *program, "x", cwd=tmp_path, env=on_path)) == '["x"]\n'
+
+
+@pytest.mark.short
+def test_a_python_without_our_dependencies_is_watched(script, tmp_path):
+    venv.create(tmp_path / "bare")
+    path = script("""
+        import importlib.util, multiprocessing, sys
+
+        def greet():
+            from tessalloc.host import reporter
+            print(importlib.util.find_spec("win32job"), reporter.ask_for_summary(float("inf")))
+
+        if __name__ == "__main__":
+            multiprocessing.Process(target=greet).start()
+    """)
+    said = succeeded(cli("run", tmp_path / "bare/Scripts/python.exe", path))
+    assert said.startswith("None {") and "'processes': 3" in said  # with the venv's redirector
 
 
 def test_what_cannot_run_is_named(script, tmp_path):

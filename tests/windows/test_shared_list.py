@@ -1,9 +1,12 @@
 """SharedList's sections. Wine has one user and no commit limit, so stand-ins play the others."""
 
+import _winapi
 import ctypes
 import gc
+import mmap
 import os
 import pickle
+import secrets
 import subprocess
 import sys
 import tempfile
@@ -30,7 +33,7 @@ FILE_MAP_WRITE, FILE_MAP_READ, READ_CONTROL = 2, 4, 0x20000
 
 def exists(name):
     try:
-        sealed_files.close(sealed_files._open_section(FILE_MAP_READ, False, f"Local\\{name}"))
+        sealed_files.close(_winapi.OpenFileMapping(FILE_MAP_READ, False, f"Local\\{name}"))
     except FileNotFoundError:
         return False
     return True
@@ -57,9 +60,9 @@ def test_nothing_can_change_it():
     with pytest.raises(TypeError, match="read-only"):
         shared._pack.data[0] = 0
     with pytest.raises(PermissionError):
-        sealed_files._map(shared._pack.descriptor, FILE_MAP_WRITE, 0, 0, 0)
+        _winapi.MapViewOfFile(shared._pack.descriptor, FILE_MAP_WRITE, 0, 0, 0)
     with pytest.raises(PermissionError):
-        sealed_files._open_section(FILE_MAP_WRITE, False, f"Local\\{shared._pack.name}")
+        _winapi.OpenFileMapping(FILE_MAP_WRITE, False, f"Local\\{shared._pack.name}")
     assert not os.get_handle_inheritable(shared._pack.descriptor)
 
 
@@ -77,8 +80,17 @@ def test_a_section_of_another_user_is_not_unpickled_whatever_its_name(monkeypatc
     found = sealed_files.find(shared._pack.name, 0, 0)
     assert sealed_files.name_of(found) == shared._pack.name
     sealed_files.close(found)
-    monkeypatch.setattr(security.processes, "user_id", lambda: "S-1-5-21-1-2-3-4")
+    monkeypatch.setattr(security, "user", lambda: "S-1-5-21-1-2-3-4")
     assert sealed_files.find(shared._pack.name, 0, 0) is None
+
+
+@pytest.mark.short
+def test_a_section_is_never_written_under_a_name_that_is_taken():
+    name = secrets.token_hex(16)
+    with mmap.mmap(-1, MIB, f"Local\\{name}") as taken:
+        with pytest.raises(FileExistsError):
+            sealed_files.create(name, lambda append: append(memoryview(b"records")))
+        assert taken[:] == bytes(MIB)
 
 
 @pytest.mark.short
@@ -170,14 +182,13 @@ class CommitLimit:
 
     def __init__(self, monkeypatch, limit, error=1455):
         self.private, self.shared, self.names = {}, 0, []
-        real = {
-            name: getattr(sealed_files, name) for name in ("_allocate", "_free", "_create_section")
-        }
+        real_allocate, real_free = sealed_files._allocate, sealed_files._free
+        real_create_section = _winapi.CreateFileMapping
 
         def allocate(address, size, *options):
             if sum(self.private.values()) + self.shared + size > limit:
                 raise ctypes.WinError(error)
-            result = real["_allocate"](address, size, *options)
+            result = real_allocate(address, size, *options)
             if address:
                 self.shared += size
             else:
@@ -186,15 +197,16 @@ class CommitLimit:
 
         def free(address, *options):
             del self.private[address]
-            real["_free"](address, *options)
+            real_free(address, *options)
 
         def create_section(*arguments):
             assert arguments[2] & 0x4000000, "without SEC_RESERVE, all is committed at once"
             self.names.append(arguments[-1].removeprefix("Local\\"))
-            return real["_create_section"](*arguments)
+            return real_create_section(*arguments)
 
-        for name, function in zip(real, (allocate, free, create_section), strict=True):
-            monkeypatch.setattr(sealed_files, name, function)
+        monkeypatch.setattr(sealed_files, "_allocate", allocate)
+        monkeypatch.setattr(sealed_files, "_free", free)
+        monkeypatch.setattr(_winapi, "CreateFileMapping", create_section)
 
 
 def megabytes(count):

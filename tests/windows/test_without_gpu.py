@@ -20,6 +20,7 @@ TRAINS = """
             import tessalloc
             torch.version.cuda = "12.8"  # nor is a CUDA build touched
             tessalloc.install()
+            tessalloc.SharedList.once("key", list)
             tessalloc.torch.install(spill="auto")
         weight = torch.zeros(1, requires_grad=True)
         optimizer = torch.optim.SGD([weight], lr=1)
@@ -27,7 +28,7 @@ TRAINS = """
             optimizer.zero_grad()
             (weight * batch).sum().backward()
             optimizer.step()
-        print(weight.item(), "tessalloc.torch" in sys.modules)
+        print(weight.item(), "tessalloc.torch" in sys.modules, "pywintypes" in sys.modules)
 """
 
 
@@ -35,7 +36,7 @@ TRAINS = """
 def test_a_job_with_a_worker_trains_and_hears_one_line(script, way):
     launcher = ["-m", "tessalloc", "run"] if way == "run" else []
     result = run(sys.executable, *launcher, script(TRAINS), way)
-    assert (result.stdout, result.stderr) == ("-6.0 True\n", NOTICE)
+    assert (result.stdout, result.stderr) == ("-6.0 True False\n", NOTICE)
 
 
 def test_device_off_silences_the_line_and_offload_is_named(script):

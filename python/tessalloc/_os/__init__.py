@@ -25,6 +25,7 @@ if not TYPE_CHECKING:
 
 elif sys.platform == "win32":
     from tessalloc._os.windows import ancestors as ancestors
+    from tessalloc._os.windows import launcher as launcher
     from tessalloc._os.windows import libraries as libraries
     from tessalloc._os.windows import limits as limits
     from tessalloc._os.windows import other_processes as other_processes
@@ -35,6 +36,7 @@ elif sys.platform == "win32":
     from tessalloc._os.windows import sockets as sockets
 else:
     from tessalloc._os.linux import ancestors as ancestors
+    from tessalloc._os.linux import launcher as launcher
     from tessalloc._os.linux import libraries as libraries
     from tessalloc._os.linux import limits as limits
     from tessalloc._os.linux import other_processes as other_processes

@@ -26,12 +26,11 @@ def identity(descriptor: int) -> tuple[int, int]:
 
 if sys.platform == "win32":
     import msvcrt
+    from ctypes.wintypes import BOOL, DWORD, HANDLE
 
     from tessalloc._os.windows import kernel32
 
-    _lock_file = kernel32.function(
-        "LockFile", kernel32.BOOL, kernel32.HANDLE, *[kernel32.DWORD] * 4
-    )
+    _lock_file = kernel32.function("LockFile", BOOL, HANDLE, *[DWORD] * 4)
     _ERROR_LOCK_VIOLATION = 33
     _FAR_PAST_THE_END = (0, 1 << 30)  # since nobody else can read a byte that is locked
 

@@ -1,4 +1,4 @@
-"""Hands an open file to the process of `processes.run_beside`."""
+"""Hands an open file to the process of `launcher.run_beside`."""
 
 import os
 import sys

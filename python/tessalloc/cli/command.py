@@ -70,7 +70,7 @@ def _interpreter(path: Path) -> list[str] | None:
 
 
 def resolve(arguments: list[str]) -> list[str]:
-    """Its first word is for `processes.become`."""
+    """Its first word is for `launcher.become`."""
     first, *rest = arguments
     if first.startswith("-m"):
         return [sys.executable, *arguments]

@@ -8,11 +8,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from tessalloc._native import core
-from tessalloc._native.core import record_if_asked as record_if_asked
 from tessalloc._native.structs import JEMALLOC_ALL
-from tessalloc._os import files, processes
+from tessalloc._os import files, launcher
 from tessalloc._support import gpu_side, notices, outputs
-from tessalloc._support.package import covers_children as covers_children
 from tessalloc._support.package import packaged, startup_folder
 from tessalloc.cli.command import resolve
 from tessalloc.host import curves, malloc, reporter, watchdog
@@ -117,6 +115,6 @@ def run(
     if switches.watchdog:
         watchdog.start(switches, host_log)
     try:
-        processes.become(command)
+        launcher.become(command)
     except OSError as error:
         raise ValueError(f"{command[0]}: cannot be run: {error.strerror}") from None

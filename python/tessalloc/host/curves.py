@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tessalloc._os import files, handed_files, processes
+from tessalloc._os import files, handed_files
 from tessalloc._support import outputs
 
 VERSION = 1
@@ -53,7 +53,7 @@ class Writer:
         return handed_files.handle_of(self.fileno()), self._size
 
     def __setstate__(self, state: tuple[int, int]) -> None:
-        self._file = handed_files.appending_to(processes.inherited(state[0]))
+        self._file = handed_files.appending_to(state[0])
         self._size = state[1]
 
     def fileno(self) -> int:

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tessalloc._os.process_figures import Ending
-from tessalloc.host.reports import Peer, Report, Reports
+from tessalloc.host.bulletin import Report
+from tessalloc.host.reports import Peer, Reports
 
 _PATIENCE_SECONDS = 60  # for the parent to begin waiting for the dead worker
 _ENDING_SECONDS = 1  # between a process's last message and its exit status

@@ -9,7 +9,8 @@ from typing import Any
 from tessalloc._os import other_processes
 from tessalloc._os.process_figures import Activity
 from tessalloc.host import spawned, stacks
-from tessalloc.host.reports import Peer, Report, Reports
+from tessalloc.host.bulletin import Report
+from tessalloc.host.reports import Peer, Reports
 from tessalloc.host.stacks import Frame, Stack
 
 LOOKS_PER_STALL = 8

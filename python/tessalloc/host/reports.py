@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tessalloc._os import other_processes, sockets
 from tessalloc.host import bulletin, frozen_stacks, reporter
-from tessalloc.host.bulletin import Report as Report
+from tessalloc.host.bulletin import Report
 from tessalloc.host.stacks import Stack
 
 _PAUSE_SECONDS = 0.3

@@ -5,7 +5,6 @@ Such a process imports the script and its modules anew, and then unpickles its d
 
 import collections
 import contextlib
-import errno
 import importlib
 import os
 import sys
@@ -19,8 +18,6 @@ from tessalloc._os import processes
 
 FLAG = "--multiprocessing-fork"  # in the command line of each
 _LONGEST_ERROR = 1000
-# ERROR_NOT_ENOUGH_MEMORY, ERROR_OUTOFMEMORY, ERROR_NO_SYSTEM_RESOURCES and ERROR_COMMITMENT_LIMIT
-_WINDOWS_ERRORS = (8, 14, 1450, 1455)
 # A module that cannot be loaded raises an ImportError, which has only the system's words.
 _WORDS = (
     "paging file is too small",
@@ -104,8 +101,7 @@ def is_beginning() -> bool:
 def _means_no_memory(error: BaseException) -> bool:
     return (
         isinstance(error, MemoryError)
-        or getattr(error, "winerror", None) in _WINDOWS_ERRORS
-        or getattr(error, "errno", None) == errno.ENOMEM
+        or (isinstance(error, OSError) and processes.is_refusal_of_memory(error))
         or any(words in str(error).lower() for words in _WORDS)
     )
 

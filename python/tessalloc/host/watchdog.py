@@ -5,7 +5,7 @@ import os
 import secrets
 
 from tessalloc._native.structs import Switches
-from tessalloc._os import IS_WINDOWS, handed_files, processes, sockets
+from tessalloc._os import IS_WINDOWS, handed_files, launcher, processes, sockets
 from tessalloc.host import curves, reporter
 
 NAME = "tessalloc-watch"  # of its process
@@ -41,6 +41,6 @@ def start(switches: Switches, record: curves.Writer | None) -> None:
     listener = None if IS_WINDOWS else _listen(name)  # a named pipe's cannot be inherited
     kept = {handed_files.handle_of(each.fileno()) for each in (listener, record) if each}
     work = functools.partial(_watch, name, listener, switches, record)
-    processes.run_beside(NAME, work, kept)
+    launcher.run_beside(NAME, work, kept)
     if listener:
         listener.close()

@@ -11,6 +11,7 @@ from typing import Any
 
 import psutil
 
+from tessalloc._os.linux import processes
 from tessalloc._os.process_figures import Activity, Ending, Memory
 
 assert sys.platform == "linux"
@@ -103,7 +104,7 @@ class Window:
     def ending(self) -> Ending | None:
         """It is known from the process's end until its parent has waited for it."""
         with contextlib.suppress(OSError, IndexError):
-            fields = Path(f"/proc/{self.pid}/stat").read_bytes().rpartition(b")")[2].split()
+            fields = processes.stat_fields(self.pid)
             if fields[_STATE] == b"Z":
                 code = os.waitstatus_to_exitcode(int(fields[_EXIT_CODE]))
                 if code >= 0:

@@ -14,14 +14,14 @@ from typing import NamedTuple
 
 import psutil
 
+from tessalloc._os.linux import processes
 from tessalloc._os.process_figures import Change
 
 assert sys.platform == "linux"
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _HUGE_PAGE = _PAGE * _PAGE // 8  # what one page of a page table maps
-_FLAGS, _FAULTS, _FAULTS_OF_CHILDREN = 6, 7, 8  # in /proc/PID/stat, counted from after the name
-_FORKED_WITHOUT_EXEC = 0x40
+_FAULTS, _FAULTS_OF_CHILDREN = 7, 8  # in /proc/PID/stat, counted from after the name
 _SIZE = re.compile(rb"^(VmHWM|RssAnon|RssFile|RssShmem):\s+(\d+) kB", re.MULTILINE)
 
 
@@ -41,14 +41,14 @@ def read(pid: int) -> Reading:
     }
     if len(size) < 4:
         raise ProcessLookupError(pid)
-    fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+    fields = processes.stat_fields(pid)
     return Reading(
         size[b"RssAnon"],
         size[b"RssFile"],
         size[b"RssShmem"],
         size[b"VmHWM"],
         int(fields[_FAULTS]) + int(fields[_FAULTS_OF_CHILDREN]),
-        bool(int(fields[_FLAGS]) & _FORKED_WITHOUT_EXEC),
+        processes.is_fork(fields),
     )
 
 

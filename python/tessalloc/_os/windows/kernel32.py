@@ -1,19 +1,15 @@
-"""Declares functions of Windows' libraries, and those of kernel32 that several modules call."""
+"""Declares the functions of Windows that Python's `_winapi` lacks.
+
+The job's processes cannot take them from pywin32, since `tessalloc run` also serves the Python of
+another environment, which has none of our dependencies.
+"""
 
 import ctypes
 import functools
 import sys
-from ctypes.wintypes import BOOL as BOOL
-from ctypes.wintypes import DWORD as DWORD
-from ctypes.wintypes import HANDLE as HANDLE
 from typing import Any
 
 assert sys.platform == "win32"
-
-INFINITE = 0xFFFFFFFF
-WAIT_TIMEOUT = 0x102
-SYNCHRONIZE = 0x100000
-PROCESS_QUERY_LIMITED_INFORMATION = 0x1000
 
 
 @functools.cache
@@ -37,9 +33,3 @@ def function(
     if raises:
         found.errcheck = _raise_if_zero
     return found
-
-
-close_handle = function("CloseHandle", BOOL, HANDLE)
-current_process = function("GetCurrentProcess", HANDLE)
-open_process = function("OpenProcess", HANDLE, DWORD, BOOL, DWORD)
-wait_for = function("WaitForSingleObject", DWORD, HANDLE, DWORD, raises=False)

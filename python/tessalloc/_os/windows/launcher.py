@@ -1,6 +1,9 @@
 """Stands in for exec: runs a command in a job object, so that killing the launcher ends it."""
 
 import _winapi
+import contextlib
+import ctypes
+import functools
 import os
 import re
 import signal
@@ -8,22 +11,25 @@ import subprocess
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import NoReturn
 
-from tessalloc._os.windows import companion, job_object, kernel32, processes
+from tessalloc._os.windows import job_object, new_process, processes
+from tessalloc._os.windows.companion import Companion
 
 assert sys.platform == "win32"
 
 _PATIENCE_SECONDS = 3
-_companions: list[companion.Companion] = []
+_companions: list[Companion] = []
+_job = functools.cache(job_object.create)
 
 
-def add_companion(name: str, work: Callable[[int], None], handles: set[int]) -> None:
-    _companions.append(companion.Companion(name, work, handles))
-
-
-def job_handle() -> int:
-    """In a companion, the job object that holds the command."""
-    return companion.inheritance().job
+def run_beside(name: str, work: Callable[[int], None], descriptors: set[int]) -> None:
+    """Runs `work` in a new process that keeps only stderr and these handles, once `become` has
+    started its command. `work` must be picklable, and is given the id of the command's process."""
+    try:
+        _companions.append(Companion(name, work, _job(), descriptors))
+    except OSError as error:  # the job matters more
+        processes.write_to_stderr(f"tessalloc: warning: the watchdog cannot start: {error}\n")
 
 
 def _word_for_cmd(word: str) -> str:
@@ -35,7 +41,7 @@ def _word_for_cmd(word: str) -> str:
     return word if re.fullmatch(r"[\w.:\\/+@-]+", word) else f'"{word}"'
 
 
-def command_line(command: list[str]) -> str:
+def _command_line(command: list[str]) -> str:
     if Path(command[0]).suffix.lower() not in (".bat", ".cmd"):
         return subprocess.list2cmdline(command)
     # cmd.exe has rules of its own, under which a bare & would start another command.
@@ -44,20 +50,20 @@ def command_line(command: list[str]) -> str:
     return f'"{shell}" /d /v:off /s /c "{" ".join(words)}"'
 
 
-def run(command: list[str]) -> int:
-    """Returns the command's exit status."""
-    job = job_object.JobObject()
-    process, pid = job.start(command_line(command))
+def become(command: list[str]) -> NoReturn:
+    """Runs the command, and ends as it does."""
+    process, pid = new_process.start_in(_job(), _command_line(command))
     # The console sends these to the command as well, which decides what they mean.
     for key in (signal.SIGINT, signal.SIGBREAK):
         signal.signal(key, signal.SIG_IGN)
     for each in _companions:
-        try:
-            each.start(job.handle.value or 0, pid)
-        except OSError as error:  # the job matters more
-            processes.write_to_stderr(f"tessalloc: warning: the watchdog cannot start: {error}\n")
-    kernel32.wait_for(process, kernel32.INFINITE)
-    job.let_go()
+        each.begin(pid)
+    _winapi.WaitForSingleObject(process, _winapi.INFINITE)
+    job_object.let_go(_job())
     for each in _companions:
         each.end(_PATIENCE_SECONDS)
-    return _winapi.GetExitCodeProcess(process)
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    # As after exec, no exit handler runs. A crash has a status such as 0xC0000005.
+    os._exit(ctypes.c_int(_winapi.GetExitCodeProcess(process)).value)

@@ -12,7 +12,7 @@ assert sys.platform == "win32"
 SUFFIX = ".dll"
 
 _find_module = kernel32.function(
-    "GetModuleHandleW", kernel32.HANDLE, ctypes.c_wchar_p, raises=False
+    "GetModuleHandleW", ctypes.c_void_p, ctypes.c_wchar_p, raises=False
 )
 
 

@@ -3,18 +3,16 @@
 import contextlib
 import ctypes
 import sys
+from ctypes.wintypes import BOOL, DWORD
 
 import psutil
+import win32job
 
 from tessalloc._os.windows import job_object, kernel32
-from tessalloc._os.windows.kernel32 import BOOL, DWORD, HANDLE
 
 assert sys.platform == "win32"
 
-_PROCESS_LIST, _EXTENDED_LIMITS = 3, 9
-_LIMITS_EACH_PROCESS, _LIMITS_THE_JOB = 0x100, 0x200
-_MOST_PROCESSES = 4096
-_POINTER, _SIZE = ctypes.c_void_p, ctypes.c_size_t
+_SIZE = ctypes.c_size_t
 
 
 class _Performance(ctypes.Structure):
@@ -29,38 +27,14 @@ class _Performance(ctypes.Structure):
     ]
 
 
-class _ProcessList(ctypes.Structure):
-    _fields_ = [
-        ("NumberOfAssignedProcesses", DWORD),
-        ("NumberOfProcessIdsInList", DWORD),
-        ("ProcessIdList", _SIZE * _MOST_PROCESSES),
-    ]
-
-
-_get_performance = kernel32.function("K32GetPerformanceInfo", BOOL, _POINTER, DWORD)
-_query_job = kernel32.function(
-    "QueryInformationJobObject", BOOL, HANDLE, ctypes.c_int, _POINTER, DWORD, _POINTER
-)
-
-
-def limits_of(job: int | None) -> job_object.ExtendedLimits:
-    """Here and below, None is the innermost job object around this process."""
-    found = job_object.ExtendedLimits()
-    _query_job(job, _EXTENDED_LIMITS, ctypes.byref(found), ctypes.sizeof(found), None)
-    return found
-
-
-def processes_in(job: int | None) -> list[int]:
-    """With those of the job objects that are nested in it."""
-    found = _ProcessList()
-    _query_job(job, _PROCESS_LIST, ctypes.byref(found), ctypes.sizeof(found), None)
-    return list(found.ProcessIdList[: found.NumberOfProcessIdsInList])
+# pywin32 lacks it, and its GlobalMemoryStatusEx gives the lower of our limit and the system's.
+_get_performance = kernel32.function("K32GetPerformanceInfo", BOOL, ctypes.c_void_p, DWORD)
 
 
 def commit_in(job: int | None) -> dict[int, int]:
-    """What each process has committed."""
+    """What each process of that job object has committed."""
     found = {}
-    for pid in processes_in(job):
+    for pid in job_object.processes_in(job):
         with contextlib.suppress(psutil.Error, OSError):
             found[pid] = psutil.Process(pid).memory_info().pagefile
     return found
@@ -73,13 +47,14 @@ def on_commit() -> list[tuple[str, int, int, int]]:
     page = system.PageSize
     found = [("system", system.CommitTotal * page, system.CommitLimit * page, 0)]
     with contextlib.suppress(OSError):  # this process is in no job object
-        job = limits_of(None)
-        commit = (
-            commit_in(None) if job.LimitFlags & (_LIMITS_THE_JOB | _LIMITS_EACH_PROCESS) else {}
-        )
-        if commit and job.LimitFlags & _LIMITS_THE_JOB:
-            found.append(("job", sum(commit.values()), job.JobMemoryLimit, 0))
-        if commit and job.LimitFlags & _LIMITS_EACH_PROCESS:
+        job = job_object.limits_of(None)
+        flags = job["BasicLimitInformation"]["LimitFlags"]
+        is_on_all = flags & win32job.JOB_OBJECT_LIMIT_JOB_MEMORY
+        is_on_each = flags & win32job.JOB_OBJECT_LIMIT_PROCESS_MEMORY
+        commit = commit_in(None) if is_on_all or is_on_each else {}
+        if commit and is_on_all:
+            found.append(("job", sum(commit.values()), job["JobMemoryLimit"], 0))
+        if commit and is_on_each:
             largest = max(commit, key=commit.__getitem__)
-            found.append(("process", commit[largest], job.ProcessMemoryLimit, largest))
+            found.append(("process", commit[largest], job["ProcessMemoryLimit"], largest))
     return found

@@ -4,13 +4,13 @@ import _winapi
 import contextlib
 import ctypes
 import sys
+from ctypes.wintypes import BOOL, HANDLE
 from typing import Any
 
 import psutil
 
 from tessalloc._os.process_figures import Activity, Ending, Memory
-from tessalloc._os.windows import kernel32, launcher, limits, process_list, processes
-from tessalloc._os.windows.kernel32 import BOOL, HANDLE
+from tessalloc._os.windows import kernel32, processes
 
 assert sys.platform == "win32"
 
@@ -40,8 +40,10 @@ def is_alive(process: Any) -> bool:
 
 def job_of(root: Any) -> list[Any]:
     """That process first, and then the rest of the launcher's job object."""
+    from tessalloc._os.windows import companion, job_object  # the job itself loads no pywin32
+
     found = [root]
-    for pid in limits.processes_in(launcher.job_handle()):
+    for pid in job_object.processes_in(companion.job):
         with contextlib.suppress(*UNREADABLE):
             found += [] if pid == root.pid else [find(pid)]
     return found
@@ -66,10 +68,11 @@ def origin(process: Any) -> tuple[int, bool]:
 
 def activities(job: list[Any]) -> dict[int, Activity]:
     """Of those that can be read. What a process maps, such as a DLL, shows in its working set."""
-    work, found = process_list.work_done(), {}
+    found = {}
     for process in job:
-        with contextlib.suppress(*UNREADABLE, KeyError):
-            (seconds, mapped), moved = work[process.pid], process.io_counters()
+        with contextlib.suppress(*UNREADABLE):
+            seconds, moved = sum(process.cpu_times()[:2]), process.io_counters()
+            mapped = process.memory_info().wset
             found[process.pid] = Activity(seconds, moved.read_bytes + moved.write_bytes + mapped)
     return found
 
@@ -85,9 +88,9 @@ class Window:
 
     def __init__(self, pid: int, descriptors: list[int]) -> None:
         self.pid, self.descriptors, self._handle = pid, descriptors, 0
-        access = kernel32.PROCESS_QUERY_LIMITED_INFORMATION | kernel32.SYNCHRONIZE
+        access = processes.QUERY_AND_WAIT | _PROCESS_VM_READ
         with contextlib.suppress(OSError):  # it has ended already
-            self._handle = kernel32.open_process(access | _PROCESS_VM_READ, False, pid)
+            self._handle = _winapi.OpenProcess(access, False, pid)
 
     def read(self, address: int, size: int) -> bytes:
         if not self._handle or self.ending():
@@ -98,7 +101,7 @@ class Window:
 
     def ending(self) -> Ending | None:
         """It is known from the process's end until `close`."""
-        if not self._handle or kernel32.wait_for(self._handle, 0) == kernel32.WAIT_TIMEOUT:
+        if not self._handle or not processes.has_ended(self._handle):
             return None
         code = _winapi.GetExitCodeProcess(self._handle)
         if name := _OUT_OF_MEMORY.get(code):
@@ -107,5 +110,5 @@ class Window:
 
     def close(self) -> None:
         if self._handle:
-            kernel32.close_handle(self._handle)
+            _winapi.CloseHandle(self._handle)
         self._handle = 0

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import psutil
 
 from tessalloc._os.process_figures import Change
-from tessalloc._os.windows import launcher, limits
+from tessalloc._os.windows import companion, job_object, limits
 
 assert sys.platform == "win32"
 
@@ -45,8 +45,8 @@ class Counters:
     def excess_of_job(self, pids: Set[int], most_growth: float) -> int:
         """How much more the job as a whole held at a new peak since the last call than now."""
         with contextlib.suppress(OSError):
-            job = launcher.job_handle()
-            before, self._highest = self._highest, limits.limits_of(job).PeakJobMemoryUsed
+            job = companion.job
+            before, self._highest = self._highest, job_object.limits_of(job)["PeakJobMemoryUsed"]
             if self._highest > before:
                 return max(0, self._highest - sum(limits.commit_in(job).values()))
         return 0

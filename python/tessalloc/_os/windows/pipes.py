@@ -8,11 +8,11 @@ import struct
 import sys
 import threading
 import time
+from ctypes.wintypes import BOOL, DWORD, HANDLE
 from multiprocessing import connection, reduction
 from typing import Any, TypeVar
 
 from tessalloc._os.windows import kernel32, security
-from tessalloc._os.windows.kernel32 import BOOL, DWORD, HANDLE
 
 assert sys.platform == "win32"
 
@@ -70,11 +70,6 @@ class Socket:
 
     def recv(self, longest: int) -> bytes:
         return self.receive(longest)[0]
-
-    def recv_into(self, buffer: bytearray) -> int:
-        message = self.recv(len(buffer))
-        buffer[: len(message)] = message
-        return len(message)
 
     def _wait(self) -> None:
         if not ready([self], self._timeout):
@@ -173,14 +168,14 @@ def call(address: str) -> Connection:
 class _Instance:
     """Takes one caller, from the moment of its creation."""
 
-    def __init__(self, address: str, is_first: bool = False, is_only: bool = False) -> None:
+    def __init__(self, address: str, is_first: bool = False) -> None:
         self.handle = _winapi.CreateNamedPipe(
             address,
             _winapi.PIPE_ACCESS_DUPLEX
             | _winapi.FILE_FLAG_OVERLAPPED
             | (_winapi.FILE_FLAG_FIRST_PIPE_INSTANCE if is_first else 0),
             _winapi.PIPE_TYPE_MESSAGE | _winapi.PIPE_READMODE_MESSAGE | _PIPE_REJECT_REMOTE_CLIENTS,
-            1 if is_only else _winapi.PIPE_UNLIMITED_INSTANCES,
+            _winapi.PIPE_UNLIMITED_INSTANCES,
             _BUFFER,
             _BUFFER,
             0,
@@ -224,20 +219,13 @@ class _Arrival(int):
 
 
 class Listener(Socket):
-    """Holds a pipe's name. Raises PermissionError or ERROR_PIPE_BUSY if another has it."""
+    """Holds a pipe's name. Raises PermissionError if another has it."""
 
     def __init__(self, address: str) -> None:
         self._address = address
         self._lock = threading.RLock()
         self._instances: list[_Instance] = []
-        self._claim: _Instance | None = None
-        try:
-            # A pipe of one instance settles who has the name, since wine lets many be the first.
-            self._claim = _Instance(f"{address}-claim", is_first=True, is_only=True)
-            self._instances.append(_Instance(address, is_first=True))
-        except OSError:
-            self.close()
-            raise
+        self._instances.append(_Instance(address, is_first=True))
 
     def __del__(self) -> None:
         self.close()
@@ -254,9 +242,6 @@ class Listener(Socket):
         with self._lock:
             while self._instances:
                 self._instances.pop().close()
-            if claim := self._claim:
-                self._claim = None
-                claim.close()
 
     def signals(self) -> list[Any]:
         with self._lock:

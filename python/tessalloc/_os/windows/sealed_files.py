@@ -3,6 +3,7 @@
 A descriptor is a handle that can only read. A section begins with its contents' size and its name.
 """
 
+import _winapi
 import contextlib
 import ctypes
 import errno
@@ -13,11 +14,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterator
 from ctypes import c_size_t, c_void_p
-from ctypes.wintypes import LPCWSTR
+from ctypes.wintypes import BOOL, DWORD
 from typing import Any, NamedTuple
 
-from tessalloc._os.windows import kernel32, security
-from tessalloc._os.windows.kernel32 import BOOL, DWORD, HANDLE
+from tessalloc._os.windows import kernel32, processes, security
 
 assert sys.platform == "win32"
 
@@ -27,33 +27,19 @@ REACH = "in this Windows session"
 _HEADER = struct.Struct("Q56s")
 _PIECE = 8 << 20
 _NAMESPACE = "Local\\"  # the session's. A section in Global\ takes a privilege
-_PAGE_FILE = HANDLE(-1)
-_PAGE_READWRITE, _SEC_RESERVE = 4, 0x4000000
-_MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE = 0x1000, 0x2000, 0x8000
-_FILE_MAP_WRITE, _FILE_MAP_READ = 2, 4
-_READ_ONLY = _FILE_MAP_READ | security.READ_CONTROL
-_ERROR_ALREADY_EXISTS = 183
+_MEM_RELEASE = 0x8000
+_READ_ONLY = _winapi.FILE_MAP_READ | security.READ_CONTROL
 # ERROR_FILE_NOT_FOUND, ERROR_ACCESS_DENIED, and ERROR_INVALID_HANDLE for what is not a section.
 _GONE_OR_HIDDEN = (2, 5, 6)
-# ERROR_NOT_ENOUGH_MEMORY, ERROR_OUTOFMEMORY, ERROR_NO_SYSTEM_RESOURCES, ERROR_PAGEFILE_QUOTA,
-# ERROR_COMMITMENT_LIMIT and ERROR_NOT_ENOUGH_QUOTA.
-_NO_ROOM = (8, 14, 1450, 1454, 1455, 1816)
 _REFUSAL = (
     "Windows refused to commit more memory, at the commit limit or a job object's limit. Enlarge "
     "the page file or that limit, or use fewer workers"
 )
 
-_create_section = kernel32.function(
-    "CreateFileMappingW", HANDLE, HANDLE, c_void_p, DWORD, DWORD, DWORD, LPCWSTR
-)
-_open_section = kernel32.function("OpenFileMappingW", HANDLE, DWORD, BOOL, LPCWSTR)
-_map = kernel32.function("MapViewOfFile", c_void_p, HANDLE, DWORD, DWORD, DWORD, c_size_t)
+# `_winapi` has this one only from Python 3.10.9.
 _unmap = kernel32.function("UnmapViewOfFile", BOOL, c_void_p)
 _allocate = kernel32.function("VirtualAlloc", c_void_p, c_void_p, c_size_t, DWORD, DWORD)
 _free = kernel32.function("VirtualFree", BOOL, c_void_p, c_size_t, DWORD)
-_duplicate = kernel32.function(
-    "DuplicateHandle", BOOL, HANDLE, HANDLE, HANDLE, ctypes.POINTER(HANDLE), DWORD, BOOL, DWORD
-)
 
 
 @contextlib.contextmanager
@@ -61,7 +47,7 @@ def _naming_the_limit() -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.winerror not in _NO_ROOM:
+        if not processes.is_refusal_of_memory(error):
             raise
         raise OSError(errno.ENOMEM, f"{_REFUSAL} (error {error.winerror})") from None
 
@@ -78,9 +64,9 @@ class _Draft:
 
     def append(self, data: memoryview) -> int:
         if self.size == len(self._pieces) * _PIECE:
+            kind = _winapi.MEM_RESERVE | _winapi.MEM_COMMIT
             with _naming_the_limit():
-                piece = _allocate(None, _PIECE, _MEM_RESERVE | _MEM_COMMIT, _PAGE_READWRITE)
-            self._pieces.append(piece)
+                self._pieces.append(_allocate(None, _PIECE, kind, _winapi.PAGE_READWRITE))
         used = self.size % _PIECE
         taken = min(len(data), _PIECE - used)
         last = memoryview((ctypes.c_char * _PIECE).from_address(self._pieces[-1])).cast("B")
@@ -99,7 +85,7 @@ class _Draft:
 
 
 def _commit(address: int, source: int | bytes, size: int) -> None:
-    _allocate(address, size, _MEM_COMMIT, _PAGE_READWRITE)
+    _allocate(address, size, _winapi.MEM_COMMIT, _winapi.PAGE_READWRITE)
     ctypes.memmove(address, source, size)
 
 
@@ -108,18 +94,18 @@ def _publish(name: str, draft: _Draft) -> int:
     attributes = security.only_this_user(_READ_ONLY)
     size = divmod(_HEADER.size + draft.size, 1 << 32)
     with contextlib.ExitStack() as writable:
-        kind = _PAGE_READWRITE | _SEC_RESERVE
-        section = _create_section(_PAGE_FILE, attributes, kind, *size, _NAMESPACE + name)
-        writable.callback(kernel32.close_handle, section)
-        if ctypes.get_last_error() == _ERROR_ALREADY_EXISTS:
-            raise ctypes.WinError(_ERROR_ALREADY_EXISTS)
-        address = _map(section, _FILE_MAP_WRITE, 0, 0, 0)
+        kind, page_file = _winapi.PAGE_READWRITE | _winapi.SEC_RESERVE, _winapi.INVALID_HANDLE_VALUE
+        section = _winapi.CreateFileMapping(page_file, attributes, kind, *size, _NAMESPACE + name)
+        is_taken = _winapi.GetLastError() == _winapi.ERROR_ALREADY_EXISTS
+        writable.callback(close, section)
+        if is_taken:
+            raise ctypes.WinError(_winapi.ERROR_ALREADY_EXISTS)
+        address = _winapi.MapViewOfFile(section, _winapi.FILE_MAP_WRITE, 0, 0, 0)
         writable.callback(_unmap, address)
         _commit(address, _HEADER.pack(draft.size, name.encode()), _HEADER.size)
         draft.move_to(address + _HEADER.size)
-        process, readable = kernel32.current_process(), HANDLE()
-        _duplicate(process, section, process, readable, _READ_ONLY, False, 0)
-    return readable.value or 0
+        process = _winapi.GetCurrentProcess()
+        return _winapi.DuplicateHandle(process, section, process, _READ_ONLY, False, 0)
 
 
 def create(name: str, fill: Callable[[Callable[[memoryview], int]], None]) -> int:
@@ -147,7 +133,7 @@ def create(name: str, fill: Callable[[Callable[[memoryview], int]], None]) -> in
 
 
 def _header(descriptor: int) -> tuple[int, str]:
-    address = _map(descriptor, _FILE_MAP_READ, 0, 0, _HEADER.size)
+    address = _winapi.MapViewOfFile(descriptor, _winapi.FILE_MAP_READ, 0, 0, _HEADER.size)
     try:
         size, name = _HEADER.unpack(ctypes.string_at(address, _HEADER.size))
     finally:
@@ -158,14 +144,14 @@ def _header(descriptor: int) -> tuple[int, str]:
 def view(descriptor: int) -> memoryview:
     """Maps the section until the last slice of the result has gone."""
     size = _header(descriptor)[0]
-    address = _map(descriptor, _FILE_MAP_READ, 0, 0, _HEADER.size + size)
+    address = _winapi.MapViewOfFile(descriptor, _winapi.FILE_MAP_READ, 0, 0, _HEADER.size + size)
     contents = (ctypes.c_char * size).from_address(address + _HEADER.size)
     weakref.finalize(contents, _unmap, address).atexit = False
     return memoryview(contents).cast("B").toreadonly()
 
 
 def close(descriptor: int) -> None:
-    kernel32.close_handle(descriptor)
+    _winapi.CloseHandle(descriptor)
 
 
 def name_of(descriptor: int) -> str:
@@ -181,7 +167,7 @@ class _Inherited(NamedTuple):
         if self.pid == os.getpid():
             return self.handle
         # `set_executable` named a wrapper of Python, and that has the handle.
-        return int(_open_section(_READ_ONLY, False, _NAMESPACE + self.name))
+        return _winapi.OpenFileMapping(_READ_ONLY, False, _NAMESPACE + self.name)
 
 
 def for_new_process(descriptor: int) -> object:
@@ -196,7 +182,7 @@ def for_new_process(descriptor: int) -> object:
 def find(name: str, _pid: int, _number: int) -> int | None:
     """A section has its name while any process has a handle of it."""
     try:
-        section: int = _open_section(_READ_ONLY, False, _NAMESPACE + name)
+        section = _winapi.OpenFileMapping(_READ_ONLY, False, _NAMESPACE + name)
     except OSError as error:
         if error.winerror in _GONE_OR_HIDDEN:
             return None

@@ -4,10 +4,9 @@ import ctypes
 import functools
 import sys
 from ctypes import POINTER, byref, c_void_p
-from ctypes.wintypes import LPCWSTR, LPWSTR
+from ctypes.wintypes import BOOL, DWORD, HANDLE, LPCWSTR, LPWSTR
 
-from tessalloc._os.windows import kernel32, processes
-from tessalloc._os.windows.kernel32 import BOOL, DWORD, HANDLE
+from tessalloc._os.windows import kernel32
 
 assert sys.platform == "win32"
 
@@ -15,8 +14,9 @@ READ_CONTROL = 0x20000
 _OWNER_RIGHTS = "S-1-3-4"
 _SDDL_REVISION_1 = 1
 _SE_KERNEL_OBJECT, _OWNER_SECURITY_INFORMATION = 6, 1
-_TOKEN_QUERY = 8
-_TOKEN_SESSION_ID, _TOKEN_ELEVATION = 12, 20
+_THIS_PROCESS_TOKEN = -4
+_TOKEN_USER, _TOKEN_SESSION_ID, _TOKEN_ELEVATION = 1, 12, 20
+_LONGEST_SID = 68
 
 _function = functools.partial(kernel32.function, library="advapi32")
 _parse_descriptor = _function(
@@ -26,7 +26,6 @@ _get_security = _function(
     "GetSecurityInfo", DWORD, HANDLE, DWORD, DWORD, *[c_void_p] * 5, raises=False
 )
 _sid_as_text = _function("ConvertSidToStringSidW", BOOL, c_void_p, POINTER(LPWSTR))
-_open_token = _function("OpenProcessToken", BOOL, HANDLE, DWORD, POINTER(HANDLE))
 _ask_token = _function("GetTokenInformation", BOOL, HANDLE, DWORD, c_void_p, DWORD, POINTER(DWORD))
 _local_free = kernel32.function("LocalFree", c_void_p, c_void_p, raises=False)
 
@@ -39,13 +38,34 @@ class _Attributes(ctypes.Structure):
 _attributes: dict[int, _Attributes] = {}
 
 
+def _text_of(sid: c_void_p) -> str:
+    text = LPWSTR()
+    _sid_as_text(sid, text)
+    try:
+        return str(text.value)
+    finally:
+        _local_free(text)
+
+
+def _of_this_process(kind: int, size: int) -> ctypes.Array[ctypes.c_char]:
+    answer = ctypes.create_string_buffer(size)
+    _ask_token(_THIS_PROCESS_TOKEN, kind, answer, size, DWORD())
+    return answer
+
+
+def user() -> str:
+    """The user's security identifier, such as S-1-5-21-1-2-3-1001."""
+    found = _of_this_process(_TOKEN_USER, 16 + _LONGEST_SID)  # a TOKEN_USER, and the SID behind it
+    return _text_of(c_void_p.from_buffer(found))
+
+
 def only_this_user(rights: int) -> int:
     """The address of SECURITY_ATTRIBUTES that give this user those rights, and nobody any other."""
     if rights not in _attributes:
         # An elevated process would make Administrators the owner. Without an entry for the
         # owner's rights, the owner could always give itself more.
-        user, descriptor = processes.user_id(), c_void_p()
-        text = f"O:{user}D:P(A;;{rights:#x};;;{user})(A;;{READ_CONTROL:#x};;;{_OWNER_RIGHTS})"
+        owner, descriptor = user(), c_void_p()
+        text = f"O:{owner}D:P(A;;{rights:#x};;;{owner})(A;;{READ_CONTROL:#x};;;{_OWNER_RIGHTS})"
         _parse_descriptor(text, _SDDL_REVISION_1, byref(descriptor), None)
         _attributes.setdefault(rights, _Attributes(ctypes.sizeof(_Attributes), descriptor, False))
     return ctypes.addressof(_attributes[rights])
@@ -53,25 +73,21 @@ def only_this_user(rights: int) -> int:
 
 def is_owned_by_this_user(handle: int) -> bool:
     """Anyone can choose a name, but only this user and administrators can choose that owner."""
-    owner, descriptor, text = c_void_p(), c_void_p(), LPWSTR()
+    owner, descriptor = c_void_p(), c_void_p()
     wanted = (_SE_KERNEL_OBJECT, _OWNER_SECURITY_INFORMATION)
     if error := _get_security(handle, *wanted, byref(owner), None, None, None, byref(descriptor)):
         raise ctypes.WinError(error)
     try:
-        return bool(owner and _sid_as_text(owner, text) and text.value == processes.user_id())
+        return bool(owner) and _text_of(owner) == user()
     finally:
-        _local_free(text)
         _local_free(descriptor)
 
 
 @functools.cache
 def session_and_elevation() -> tuple[int, int]:
     """A user's processes that agree in these see the same sections, and may open each other."""
-    token, session, elevation = HANDLE(), DWORD(), DWORD()
-    _open_token(kernel32.current_process(), _TOKEN_QUERY, token)
-    try:
-        for kind, answer in ((_TOKEN_SESSION_ID, session), (_TOKEN_ELEVATION, elevation)):
-            _ask_token(token, kind, byref(answer), ctypes.sizeof(answer), DWORD())
-    finally:
-        kernel32.close_handle(token)
-    return session.value, int(bool(elevation.value))
+    session, elevation = (
+        DWORD.from_buffer(_of_this_process(kind, 4)).value
+        for kind in (_TOKEN_SESSION_ID, _TOKEN_ELEVATION)
+    )
+    return session, int(bool(elevation))

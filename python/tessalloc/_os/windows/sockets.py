@@ -35,10 +35,8 @@ def take_name(name: str, is_flag: bool = False) -> Socket | None:
     """None if another pipe has the name. Flags take no calls, and have names of their own."""
     try:
         return pipes.Listener(_flag_address(name) if is_flag else address(name))
-    except OSError as error:
-        if isinstance(error, PermissionError) or error.winerror == _winapi.ERROR_PIPE_BUSY:
-            return None
-        raise
+    except PermissionError:
+        return None
 
 
 def is_flag_taken(name: str) -> bool:
