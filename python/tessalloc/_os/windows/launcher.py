@@ -13,13 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from tessalloc._os.windows import job_object, new_process, processes
-from tessalloc._os.windows.companion import Companion
+from tessalloc._os.windows import companion, job_object, new_process, processes
 
 assert sys.platform == "win32"
 
 _PATIENCE_SECONDS = 3
-_companions: list[Companion] = []
+_companions: list[companion.Companion] = []
 _job = functools.cache(job_object.create)
 
 
@@ -27,7 +26,7 @@ def run_beside(name: str, work: Callable[[int], None], descriptors: set[int]) ->
     """Runs `work` in a new process that keeps only stderr and these handles, once `become` has
     started its command. `work` must be picklable, and is given the id of the command's process."""
     try:
-        _companions.append(Companion(name, work, _job(), descriptors))
+        _companions.append(companion.Companion(name, work, _job(), descriptors))
     except OSError as error:  # the job matters more
         processes.write_to_stderr(f"tessalloc: warning: the watchdog cannot start: {error}\n")
 

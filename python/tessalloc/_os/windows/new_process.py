@@ -11,7 +11,7 @@ import ctypes
 import sys
 from ctypes.wintypes import BOOL, DWORD, HANDLE
 
-from tessalloc._os.windows.kernel32 import function
+from tessalloc._os.windows import kernel32
 
 assert sys.platform == "win32"
 
@@ -35,13 +35,15 @@ class _Started(ctypes.Structure):
     ]
 
 
-_new_attributes = function(
+_new_attributes = kernel32.function(
     "InitializeProcThreadAttributeList", BOOL, _POINTER, DWORD, DWORD, _POINTER
 )
-_set_attribute = function(
+_set_attribute = kernel32.function(
     "UpdateProcThreadAttribute", BOOL, _POINTER, DWORD, _SIZE, _POINTER, _SIZE, _POINTER, _POINTER
 )
-_create_process = function("CreateProcessW", BOOL, *[_POINTER] * 4, BOOL, DWORD, *[_POINTER] * 4)
+_create_process = kernel32.function(
+    "CreateProcessW", BOOL, *[_POINTER] * 4, BOOL, DWORD, *[_POINTER] * 4
+)
 
 
 def start_in(job: int, command_line: str) -> tuple[int, int]:
