@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
+#include <new>
 #include <vector>
 
 #include "allocator.h"
@@ -30,13 +31,13 @@ class Registry {
   }
 
   void remove(Allocator& allocator) {
+    const MutexGuard unvisited(visiting_);
     const MutexGuard guard(mutex_);
     allocators_.erase(std::remove(allocators_.begin(), allocators_.end(), &allocator),
                       allocators_.end());
   }
 
   bool make_room_for_neighbour(int named, size_t bytes) {
-    const MutexGuard guard(mutex_);
     if (named == kCurrentDevice) {
       any_device([&](Device& device) {
         if (device.gpu().driver.is_current()) named = device.index();
@@ -52,7 +53,6 @@ class Registry {
   }
 
   bool is_mapped(Address address) {
-    const MutexGuard guard(mutex_);
     return any_device([&](Device& device) { return device.access().is_mapped(address); });
   }
 
@@ -66,30 +66,33 @@ class Registry {
   // A fork has to hold the mutex from one handler to the next.
   void before_fork() NO_LOCK_ANALYSIS { mutex_.lock(); }
   void after_fork(bool in_child) NO_LOCK_ANALYSIS {
-    for (Allocator* allocator : allocators_) {
-      if (in_child) allocator->abandon_in_child();
+    if (in_child) {
+      new (&visiting_) Mutex;  // the thread that held it is not in the child
+      for (Allocator* allocator : allocators_) allocator->abandon_in_child();
     }
     mutex_.unlock();
   }
 
  private:
+  std::vector<Allocator*> listed() {
+    const MutexGuard guard(mutex_);
+    return allocators_;
+  }
+
   template <class Predicate>
-  bool any_device(Predicate&& accepts) REQUIRES(mutex_) {
-    return std::any_of(allocators_.begin(), allocators_.end(),
+  bool any_device(Predicate&& accepts) {
+    const MutexGuard guard(visiting_);
+    const std::vector<Allocator*> allocators = listed();
+    return std::any_of(allocators.begin(), allocators.end(),
                        [&](Allocator* allocator) { return allocator->any_device(accepts); });
   }
 
+  // Keeps the allocators alive during a visit, which may wait for the device. It is taken before
+  // `mutex_`, and a fork does not take it.
+  Mutex visiting_;
   Mutex mutex_;
   std::vector<Allocator*> allocators_ GUARDED_BY(mutex_);
 };
-
-bool make_room_for_neighbour(int named, size_t bytes) noexcept {
-  try {
-    return !Inside::now() && Registry::instance().make_room_for_neighbour(named, bytes);
-  } catch (const std::exception&) {
-    return false;  // the neighbour gets its own error, as it would have without us
-  }
-}
 
 void explain_ipc(void* address) noexcept {
   static std::atomic<bool> has_said{false};
@@ -120,6 +123,14 @@ void enlist(Allocator& allocator) {
 }
 
 void delist(Allocator& allocator) { Registry::instance().remove(allocator); }
+
+bool make_room_for_neighbour(int named, size_t bytes) noexcept {
+  try {
+    return !Inside::now() && Registry::instance().make_room_for_neighbour(named, bytes);
+  } catch (const std::exception&) {
+    return false;  // the neighbour gets its own error, as it would have without us
+  }
+}
 
 void stop_clocks_at_exit() {
   static std::once_flag once;

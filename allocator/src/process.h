@@ -2,12 +2,17 @@
 // refused.
 #pragma once
 
+#include <cstddef>
+
 namespace tessalloc {
 
 class Allocator;
 
 void enlist(Allocator& allocator);
 void delist(Allocator& allocator);
+
+// The MakeRoom of os/preload/retry.h.
+bool make_room_for_neighbour(int named, size_t bytes) noexcept;
 
 // Call it once the driver has started. The latest exit handler runs first, so the release clocks
 // then stop before the driver does.

@@ -2,9 +2,11 @@
 // tests/python/test_neighbours.py tests the preloaded library that asks for it.
 
 #include <future>
+#include <thread>
 
 #include "api/handle.h"
 #include "fixture.h"
+#include "process.h"
 
 namespace tessalloc {
 namespace {
@@ -119,6 +121,19 @@ TEST_F(Neighbours, TheChildOfAForkTouchesNeitherLocksNorDriver) {
   });
   pause.over.set_value();
   EXPECT_EQ(growing.get(), TESSALLOC_OK);
+  EXPECT_TRUE(child.has_succeeded());
+}
+
+TEST_F(Neighbours, AForkDoesNotWaitForOneThatWaitsForTheDevice) {
+  SKIP_ON_WINDOWS(kNoFork);
+  start(64 * kMiB);
+  simgpu_set_stuck(0, nullptr, 1);
+  drop(make(64 * kMiB));
+  auto asking = std::async(std::launch::async, make_room_for_neighbour, 0, 8 * kMiB);
+  while (simgpu_blocked_threads() == 0) std::this_thread::yield();
+  const Fork child([] { return !make_room_for_neighbour(0, 8 * kMiB); });
+  simgpu_set_stuck(0, nullptr, 0);
+  EXPECT_TRUE(asking.get());  // it had not given up when the fork returned
   EXPECT_TRUE(child.has_succeeded());
 }
 
