@@ -32,9 +32,9 @@ endif()
 # The fork handlers and the retry library keep pointers into it.
 target_link_options(tessalloc PRIVATE LINKER:-z,nodelete)
 
-# Its dlsym relies on a tail call, so it is optimised and free of sanitizers in every build.
+# Every child process loads it, so it needs no sanitizer's runtime. LTO would not see its dlsym.
 add_library(tessalloc_retry MODULE src/os/preload/retry.cpp src/os/preload/wrappers.cpp)
-target_compile_options(tessalloc_retry PRIVATE -O2 -fno-sanitize=all -fno-exceptions)
+target_compile_options(tessalloc_retry PRIVATE -O2 -fno-lto -fno-sanitize=all -fno-exceptions)
 target_link_options(tessalloc_retry PRIVATE -fno-sanitize=all LINKER:--as-needed)
 target_link_libraries(tessalloc_retry PRIVATE ${CMAKE_DL_LIBS})
 set_target_properties(tessalloc_retry PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF)

@@ -10,6 +10,12 @@ add_probe(neighbour neighbour.cpp)
 
 add_probe(quota quota.cpp)
 
+# The library that `tessalloc run` preloads, from a compiler that makes no tail call.
+set(preload ../../allocator/src/os/preload)
+add_probe(unoptimised_retry "${preload}/retry.cpp;${preload}/wrappers.cpp")
+target_compile_options(unoptimised_retry PRIVATE -O0)
+set_target_properties(unoptimised_retry PROPERTIES CXX_VISIBILITY_PRESET hidden UNITY_BUILD OFF)
+
 # Linked as NCCL is: with a runtime of its own, which no other library can see or replace.
 list(TRANSFORM TESSALLOC_CUDA_INCLUDE APPEND /../lib OUTPUT_VARIABLE beside_headers)
 find_library(STATIC_RUNTIME libcudart_static.a HINTS ${beside_headers} /usr/local/cuda/lib64)

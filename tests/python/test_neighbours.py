@@ -1,12 +1,13 @@
 """Other libraries and ranks under `tessalloc run`, forks and exits."""
 
 import json
+import sys
 
 import pytest
 
 import probes
 import simgpu
-from conftest import cli
+from conftest import cli, run
 from programs import succeeded
 
 GPU_SCRIPTS = simgpu.ROOT / "tests/gpu"
@@ -49,6 +50,16 @@ def test_the_preloaded_library_changes_no_other_lookup(script):
     nested = ("run", "-m", "tessalloc", "run", path)
     preloaded = succeeded(cli(*nested, env=simgpu.environment())).split()
     assert preloaded == ["libtessalloc_retry.so", "libcuda.so.1"]
+
+
+def test_a_lookup_keeps_its_caller_however_the_library_was_compiled():
+    source = f"""
+import ctypes, os
+print(ctypes.CDLL("{probes.build("neighbour")}", os.RTLD_LOCAL).finds_itself_by_default())
+"""
+    variables = simgpu.environment()
+    variables["LD_PRELOAD"] = f"{probes.build('unoptimised_retry')}:{variables['LD_PRELOAD']}"
+    assert succeeded(run(sys.executable, "-c", source, env=variables)) == "1\n"
 
 
 def test_a_quota_that_is_preloaded_too_still_holds(script):

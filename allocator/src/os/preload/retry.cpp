@@ -19,7 +19,7 @@ namespace {
 
 // What the process would call without this library. A GPU quota, such as HAMi's, works by a
 // preloaded dlsym of its own, which has no version for dlvsym to find.
-[[gnu::noinline]] Lookup next_dlsym() {
+Lookup next_dlsym() {
   static std::atomic<void*> found{nullptr};
   if (!found) found = libc_dlsym()(RTLD_NEXT, "dlsym");
   return reinterpret_cast<Lookup>(found.load());
@@ -42,7 +42,7 @@ void* next_definition(const char* name, const void* caller) {
   return nullptr;
 }
 
-[[gnu::noinline]] void* look_up_and_wrap(void* library, const char* name) {
+void* look_up_and_wrap(void* library, const char* name) {
   void* function = next_dlsym()(library, name);
   return function ? wrapped(name, function) : nullptr;  // a failure keeps its dlerror
 }
@@ -61,13 +61,59 @@ EXPORTED const char* __asan_default_options() { return "verify_asan_link_order=0
 
 tessalloc::CaptureGate* tessalloc_capture_gate() { return &gate; }
 
-EXPORTED void* dlsym(void* library, const char* name) noexcept {
-  if (library != RTLD_DEFAULT && library != RTLD_NEXT && kind_of(name) != kOther) {
-    return look_up_and_wrap(library, name);
-  }
-  // This must be a tail call: RTLD_NEXT and RTLD_DEFAULT depend on who the caller is.
-  return reinterpret_cast<void* (*)(void*, const char*) noexcept>(next_dlsym())(library, name);
+extern "C" [[gnu::used]] Lookup tessalloc_lookup_for(void* library, const char* name) {
+  const bool wraps = library != RTLD_DEFAULT && library != RTLD_NEXT && kind_of(name) != kOther;
+  return wraps ? &look_up_and_wrap : next_dlsym();
 }
+
+// dlsym(library, name) is tessalloc_lookup_for(library, name)(library, name). The second call has
+// to be a jump, since what RTLD_NEXT and RTLD_DEFAULT find depends on the return address. GCC
+// before 15 cannot be made to promise that.
+asm(R"(
+  .pushsection .text
+  .p2align 4
+  .globl dlsym
+  .type dlsym, %function
+dlsym:
+  .cfi_startproc
+)"
+#if defined(__x86_64__)
+    R"(
+  endbr64
+  sub $24, %rsp
+  .cfi_adjust_cfa_offset 24
+  mov %rdi, (%rsp)
+  mov %rsi, 8(%rsp)
+  call tessalloc_lookup_for
+  mov (%rsp), %rdi
+  mov 8(%rsp), %rsi
+  add $24, %rsp
+  .cfi_adjust_cfa_offset -24
+  jmp *%rax
+)"
+#elif defined(__aarch64__)
+    R"(
+  hint 34  // bti c
+  stp x0, x1, [sp, -32]!
+  .cfi_adjust_cfa_offset 32
+  str x30, [sp, 16]
+  .cfi_rel_offset x30, 16
+  bl tessalloc_lookup_for
+  mov x16, x0
+  ldr x30, [sp, 16]
+  .cfi_restore x30
+  ldp x0, x1, [sp], 32
+  .cfi_adjust_cfa_offset -32
+  br x16
+)"
+#else
+#error "CUDA runs on x86-64 and AArch64, and so does this library"
+#endif
+    R"(
+  .cfi_endproc
+  .size dlsym, . - dlsym
+  .popsection
+)");
 
 #define INTERPOSE(name)                                                                          \
   EXPORTED int name(Word a, Word b, Word c, Word d, Word e, Word f) {                            \
