@@ -13,6 +13,7 @@
 namespace tessalloc {
 namespace {
 
+using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
@@ -175,6 +176,33 @@ TEST_F(Spill, AnyCallOfAReturnMayFailAndNoByteIsLost) {
     EXPECT_EQ(simgpu_host_used(), 0U);
     drop(survivor);
     if (simgpu_injected_failures() == 0) break;
+  }
+}
+
+TEST_F(Spill, APageThatCannotBeMappedAgainIsAnErrorAndKeepsItsBytes) {
+  for (const char* call : {"cuMemMap", "cuMemSetAccess"}) {
+    for (const bool is_kept : {true, false}) {
+      begin();
+      const Tensor filler = make(64 * kMiB);
+      const Tensor survivor = make(4 * kMiB);
+      drop(filler);
+      simgpu_fail(call, 1, SIZE_MAX, CUDA_ERROR_UNKNOWN);  // the first is for the copy
+      for (int again = 0; again < 2; ++again) {
+        EXPECT_EQ(tessalloc_return_spilled(allocator, 1), TESSALLOC_DRIVER_ERROR);
+        EXPECT_THAT(tessalloc_last_error(), AllOf(HasSubstr(call), HasSubstr("bytes are kept")));
+      }
+      simgpu_stop_failing();
+      if (is_kept) {
+        end_step();
+        EXPECT_FALSE(on_host(survivor));
+        drop(survivor);
+      } else {
+        tessalloc_free(allocator, survivor.pointer);
+      }
+      end_step();
+      drop(make(64 * kMiB));
+      EXPECT_EQ(simgpu_host_used(), 0U);
+    }
   }
 }
 

@@ -1,11 +1,10 @@
 #include "pages/host_pages.h"
 
 #include <algorithm>
-#include <cstdlib>
+#include <string>
 
 #include "os/host_memory.h"
 #include "support/error.h"
-#include "support/warning.h"
 
 namespace tessalloc {
 
@@ -74,6 +73,7 @@ void HostPages::move_to_device(size_t limit, size_t keep_free) {
   release_.release_idle_host_pages();
   std::vector<Page*> spilled;
   for (Page& page : table_.pages()) {
+    if (page.home && !table_.slot(*page.home).accessible) swap(page, page);
     if (page.memory.on_host && page.home) spilled.push_back(&page);
   }
   const std::vector<Page*> fresh = spare_device_pages(spilled.size(), limit, keep_free);
@@ -118,19 +118,37 @@ std::vector<Page*> HostPages::spare_device_pages(size_t count, size_t limit, siz
   return found;
 }
 
-// A live tensor has this address, so one of the two pages has to end up there.
-Page& HostPages::map_either(Place place, Page& preferred, Page& other) {
+// A live tensor has the address, so one of the two pages, which hold the same bytes, has to end up
+// there.
+void HostPages::swap(Page& old, Page& fresh) {
   constexpr int kAttempts = 16;
-  for (int attempt = 0; attempt < kAttempts; ++attempt) {
-    Page& page = attempt % 2 ? other : preferred;
-    const bool mapped = succeeds([&]() REQUIRES(growth_lock) {
-      if (table_.is_mapped(place)) table_.unmap({place}, nullptr);
-      table_.map({{place, &page}}, nullptr);
-    });
-    if (mapped) return page;
+  const Place place = *old.home;
+  {
+    const BlockGuard guard(lock_);
+    table_.evict(old, Mark{});
   }
-  warn("the driver keeps refusing to map a live tensor's page, so the job cannot go on");
-  std::abort();
+  std::string cause;
+  for (int attempt = 0; attempt < kAttempts; ++attempt) {
+    try {
+      if (table_.is_mapped(place)) table_.unmap({place}, nullptr);
+      table_.map({{place, attempt % 2 ? &old : &fresh}}, nullptr);
+    } catch (const Error& error) {
+      cause = error.what();
+    }
+    if (table_.is_mapped(place) && table_.slot(place).accessible) break;
+  }
+  if (!table_.is_mapped(place)) table_.keep_place_for(old, place);
+  const Slot& slot = table_.slot(place);
+  if (slot.page != &old) tallies_.add(Tallies::kReturnedBytes, fresh.size());
+  {
+    const BlockGuard guard(lock_);
+    table_.move_home(*slot.page, place);
+  }
+  if (slot.accessible) return;
+  throw Error(TESSALLOC_DRIVER_ERROR,
+              "the driver keeps refusing to map a page of a spilled tensor: " + cause +
+                  ". Its bytes are kept, but using them is an illegal address until "
+                  "tessalloc.return_spilled() has succeeded");
 }
 
 void HostPages::replace(Page& spilled, Page& fresh) {
@@ -140,15 +158,7 @@ void HostPages::replace(Page& spilled, Page& fresh) {
   table_.map({{scratch, &fresh}}, nullptr);
   driver_.copy(scratch.address, place.address, fresh.size());
   table_.unmap({scratch}, nullptr);
-  {
-    const BlockGuard guard(lock_);
-    table_.evict(spilled, Mark{});
-  }
-  const bool unmapped = succeeds([&]() REQUIRES(growth_lock) { table_.unmap({place}, nullptr); });
-  Page& now_there = unmapped ? map_either(place, fresh, spilled) : spilled;
-  if (&now_there == &fresh) tallies_.add(Tallies::kReturnedBytes, fresh.size());
-  const BlockGuard guard(lock_);
-  table_.move_home(now_there, place);
+  swap(spilled, fresh);
 }
 
 }  // namespace tessalloc

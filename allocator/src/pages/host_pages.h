@@ -33,6 +33,7 @@ class HostPages {
   size_t bytes_in_use() REQUIRES(growth_lock) EXCLUDES(block_lock);
 
   // No work may be pending or be submitted meanwhile, on any device that can reach these pages.
+  // If it throws, the next call goes on where it stopped.
   void move_to_device(size_t limit, size_t keep_free) REQUIRES(growth_lock) EXCLUDES(block_lock);
 
  private:
@@ -43,8 +44,7 @@ class HostPages {
       EXCLUDES(block_lock);
   std::vector<Page*> spare_device_pages(size_t count, size_t limit, size_t keep_free)
       REQUIRES(growth_lock) EXCLUDES(block_lock);
-  Page& map_either(Place place, Page& preferred, Page& other) REQUIRES(growth_lock)
-      EXCLUDES(block_lock);
+  void swap(Page& old, Page& fresh) REQUIRES(growth_lock) EXCLUDES(block_lock);
   void replace(Page& spilled, Page& fresh) REQUIRES(growth_lock) EXCLUDES(block_lock);
 
   BlockLock& lock_;

@@ -77,10 +77,17 @@ void PageTable::note_mapped(const std::vector<Mapping>& mappings, bool accessibl
   }
 }
 
+void PageTable::keep_place_for(Page& page, Place place) {
+  slots_[place.address] = {place, &page, false, Mark{}, 0};
+  ++page.mappings;
+}
+
 void PageTable::unmap(const std::vector<Place>& places, const Stream* caller) {
   std::vector<Address> addresses;
   addresses.reserve(places.size());
-  for (const Place& place : places) addresses.push_back(place.address);
+  for (const Place& place : places) {
+    if (mapper_.is_mapped(place.address)) addresses.push_back(place.address);
+  }
   try {
     mapper_.unmap(std::move(addresses), caller);
   } catch (...) {

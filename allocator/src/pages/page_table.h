@@ -94,6 +94,8 @@ class PageTable {
   // Maps pages at empty places. What a failure leaves mapped stays as an inaccessible alias.
   void map(const std::vector<Mapping>& mappings, const Stream* caller) REQUIRES(growth_lock)
       EXCLUDES(block_lock);
+  // Notes an inaccessible alias at an empty place, where the driver has refused to map the page.
+  void keep_place_for(Page& page, Place place) REQUIRES(growth_lock);
   // The places must be aliases whose marks have finished.
   void unmap(const std::vector<Place>& places, const Stream* caller) REQUIRES(growth_lock)
       EXCLUDES(block_lock);
