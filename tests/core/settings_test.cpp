@@ -93,6 +93,27 @@ TEST(Settings, SwitchesAreReadAsPeopleTypeThem) {
   EXPECT_THAT([] { parsed("summary:brief"); }, ThrowsMessage<Error>(HasSubstr("on, off and auto")));
 }
 
+TEST(Settings, OnAndAutoLeaveTheAmountToTessalloc) {
+  const auto all_set_to = [](Settings settings, const char* word) {
+    for (const std::string key : {"offload", "spill", "headroom", "slack", "stall", "release_after",
+                                  "release", "device", "jemalloc", "pinned", "watchdog"}) {
+      settings.apply(key + ":" + word, "settings");
+    }
+    return settings;
+  };
+  for (const char* word : {"on", "True", " YES", "Enabled", "auto"}) {
+    SCOPED_TRACE(word);
+    const Settings on = all_set_to(all_set_to({}, "Disabled"), word);
+    EXPECT_THAT(sizes_of(on), testing::FieldsAre(0, 0.04, std::nullopt, kAutomaticBudget));
+    EXPECT_EQ(on.offload, kAutomaticBudget);
+    EXPECT_TRUE(on.slack_adapts && on.release);
+    EXPECT_EQ(on.release_after, 30);
+    EXPECT_THAT(on.switches, testing::FieldsAre(1, 1, 1, 1, 60, 0, _, _));
+  }
+  EXPECT_FALSE(parsed("segments:auto").switches.plain_segments);
+  EXPECT_THAT([] { parsed("host_limit:on"); }, ThrowsMessage<Error>(HasSubstr("cannot know")));
+}
+
 TEST(Settings, TimesAreReadAsPeopleTypeThem) {
   for (const char* time : {"5400", "5400 secs", "90m", "90 Minutes", "1.5h", "1.5 HRS", "1h30m",
                            "1 hour 30 min", "0h90m0s", "5400000ms", "0.0625 days"}) {
@@ -151,7 +172,7 @@ TEST(Settings, ErrorsNameTheSourceAndTheItem) {
                            "page_size:16", "page_size:2GiB", "slack:0.5",      "slack:-1%",
                            "slack:5000%",  "segments:yes",   "headroom:5%",    "spill:4",
                            "pinned:2",     "stall:0",        "stall:5 moons",  "stall:1h30",
-                           "stall:1h-5m",  "stall:10:00",    "spill:101%",     "spill:on",
+                           "stall:1h-5m",  "stall:10:00",    "spill:101%",     "host_limit:on",
                            "spill:1KiB",   "stall:1 s 2",    "host_limit:64",  "slack",
                            "slack:",       "slack:3%"}) {
     EXPECT_THAT([&] { parsed(std::string("slack:2%,") + item); },

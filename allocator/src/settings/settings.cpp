@@ -1,6 +1,7 @@
 #include "settings/settings.h"
 
 #include <algorithm>
+#include <initializer_list>
 #include <limits>
 #include <map>
 #include <sstream>
@@ -20,9 +21,17 @@ constexpr size_t kLongestText = 4096;
   throw Error(TESSALLOC_INVALID_ARGUMENT, why);
 }
 
+bool is_one_of(const std::string& value, std::initializer_list<const char*> words) {
+  return std::find(words.begin(), words.end(), lowered(value)) != words.end();
+}
+
 bool means_off(const std::string& value) {
-  const std::string word = lowered(value);
-  return word == "off" || word == "false" || word == "no" || word == "none" || word == "never";
+  return is_one_of(value, {"off", "false", "no", "none", "never", "disable", "disabled"});
+}
+
+// On, and with the amount left to Tessalloc where the key takes one.
+bool means_on(const std::string& value) {
+  return is_one_of(value, {"on", "true", "yes", "auto", "enable", "enabled"});
 }
 
 size_t parse_page_size(const std::string& value) {
@@ -42,15 +51,14 @@ double parse_slack(const std::string& value) {
 }
 
 bool parse_plain(const std::string& value) {
-  const std::string kind = lowered(value);
-  if (kind != "plain" && kind != "expandable") {
+  if (!is_one_of(value, {"plain", "expandable", "auto"})) {
     reject_setting("'" + value + "' is neither expandable nor plain");
   }
-  return kind == "plain";
+  return lowered(value) == "plain";
 }
 
 std::optional<size_t> parse_headroom(const std::string& value) {
-  if (lowered(value) == "auto") return std::nullopt;
+  if (means_on(value)) return std::nullopt;
   return means_off(value) ? 0 : parse_memory_size(value);
 }
 
@@ -75,38 +83,42 @@ size_t parse_host_bytes(const std::string& value, size_t least, const std::strin
 }
 
 size_t parse_budget(const std::string& value, const std::string& root) {
-  return lowered(value) == "auto" ? kAutomaticBudget : parse_host_bytes(value, 2 * kMiB, root);
+  return means_on(value) ? kAutomaticBudget : parse_host_bytes(value, 2 * kMiB, root);
 }
 
-int parse_switch(const std::string& value) {
-  const std::string word = lowered(value);
-  if (word == "on" || word == "true" || word == "yes" || word == "1") return 1;
-  if (means_off(word) || word == "0") return 0;
-  reject_setting("'" + value + "' is neither on nor off");
+size_t parse_host_limit(const std::string& value, const std::string& root) {
+  if (means_on(value)) {
+    reject_setting("Tessalloc cannot know the scheduler's limit; write it like 64GiB or 50%");
+  }
+  return parse_host_bytes(value, kMiB, root);
+}
+
+bool parse_switch(const std::string& value, const char* choices = "neither on nor off") {
+  if (means_on(value) || value == "1") return true;
+  if (means_off(value) || value == "0") return false;
+  reject_setting("'" + value + "' is " + choices);
 }
 
 tessalloc_summary parse_summary(const std::string& value) {
   if (lowered(value) == "auto") return TESSALLOC_SUMMARY_AUTO;
-  if (!succeeds([&] { parse_switch(value); })) {
-    reject_setting("'" + value + "' is none of on, off and auto");
-  }
-  return parse_switch(value) ? TESSALLOC_SUMMARY_ON : TESSALLOC_SUMMARY_OFF;
+  return parse_switch(value, "none of on, off and auto") ? TESSALLOC_SUMMARY_ON
+                                                         : TESSALLOC_SUMMARY_OFF;
 }
 
 tessalloc_jemalloc parse_jemalloc(const std::string& value) {
   if (lowered(value) == "all") return TESSALLOC_JEMALLOC_ALL;
-  if (!succeeds([&] { parse_switch(value); })) {
-    reject_setting("'" + value + "' is none of on, off and all");
-  }
-  return parse_switch(value) ? TESSALLOC_JEMALLOC_TENSORS : TESSALLOC_JEMALLOC_OFF;
+  return parse_switch(value, "none of on, off and all") ? TESSALLOC_JEMALLOC_TENSORS
+                                                        : TESSALLOC_JEMALLOC_OFF;
 }
 
 double parse_stall(const std::string& value) {
+  if (means_on(value)) return Settings().switches.stall_seconds;
   return means_off(value) ? std::numeric_limits<double>::infinity() : parse_seconds(value);
 }
 
 std::optional<double> parse_release_after(const std::string& value) {
   constexpr double kYear = 365 * 86400;
+  if (means_on(value)) return Settings().release_after;
   if (means_off(value)) return std::nullopt;
   const double seconds = parse_seconds(value);
   if (seconds > kYear) reject_setting("'" + value + "' is over a year; write off for never");
@@ -141,7 +153,7 @@ void assign(Settings& settings, const std::string& key, const std::string& value
   if (key == "page_size") {
     settings.page_size = parse_page_size(value);
   } else if (key == "slack") {
-    settings.slack_adapts = lowered(value) == "auto";
+    settings.slack_adapts = means_on(value);
     settings.slack = settings.slack_adapts ? Settings().slack : parse_slack(value);
   } else if (key == "segments") {
     settings.switches.plain_segments = parse_plain(value);
@@ -152,7 +164,7 @@ void assign(Settings& settings, const std::string& key, const std::string& value
   } else if (key == "offload") {
     settings.offload = parse_budget(value, root);
   } else if (key == "release") {
-    settings.release = parse_switch(value) != 0;
+    settings.release = parse_switch(value);
   } else if (key == "release_after") {
     settings.release_after = parse_release_after(value);
   } else if (key == "device") {
@@ -168,7 +180,7 @@ void assign(Settings& settings, const std::string& key, const std::string& value
   } else if (key == "stall") {
     settings.switches.stall_seconds = parse_stall(value);
   } else if (key == "host_limit") {
-    settings.switches.host_limit = parse_host_bytes(value, kMiB, root);
+    settings.switches.host_limit = parse_host_limit(value, root);
   } else {
     reject_setting(
         "unknown key; the keys are device, headroom, host_limit, jemalloc, offload, page_size, "
