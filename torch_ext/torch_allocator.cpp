@@ -73,7 +73,8 @@ void TorchAllocator::set_core(tessalloc_allocator* fresh, bool maps) {
 
 void TorchAllocator::update_hooks() {
   const std::lock_guard lock(mutex_);
-  if (std::exchange(observing_, history_.active()) == observing_) return;
+  const bool active = history_.active();
+  if (std::exchange(observing_, active) == active) return;
   const auto observe = [](void*, const tessalloc_change* change) {
     instance().history_.observe(*change);
   };
