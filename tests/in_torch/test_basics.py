@@ -111,13 +111,14 @@ def test_record_stream_protects_a_pending_copy(recorded):
 
 def test_pool_streams_trade_memory_on_a_full_device():
     gpu.simgpu_hold_work(1)
-    waits = gpu.simgpu_calls(b"cuEventSynchronize")
+    calls = (b"cuEventSynchronize", b"cuStreamWaitEvent")
+    host_waits, stream_waits = map(gpu.simgpu_calls, calls)
     for _ in range(40):
         with torch.cuda.stream(torch.cuda.Stream()):
             empty(600 * MIB)[:MIB].zero_()
     stats = tessalloc.stats()
-    assert (stats["stream_waits"], stats["device_syncs"], stats["cache_flushes"]) == (0, 0, 0)
-    assert gpu.simgpu_calls(b"cuEventSynchronize") - waits == 39
+    assert (stats["device_syncs"], stats["cache_flushes"]) == (0, 0)
+    assert list(map(gpu.simgpu_calls, calls)) == [host_waits + 39, stream_waits]
 
 
 def test_a_destroyed_external_stream_is_never_touched():
