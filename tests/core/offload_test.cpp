@@ -1,6 +1,8 @@
 #include <random>
 
+#include "driver/cuda_driver.h"
 #include "offload/forecast.h"
+#include "offload/host_store.h"
 #include "offload_fixture.h"
 #include "settings/host_budgets.h"
 
@@ -202,6 +204,28 @@ TEST_F(Offload, GoesOnInPageableMemoryWhenNoMoreCanBePinned) {
   EXPECT_EQ(step(24, 2 * kMiB), 16 * kMiB);
   simgpu_stop_failing();
   expect_nothing_left();
+}
+
+TEST(HostStore, PinnedMemoryServesFirstAndAloneServesInOnePiece) {
+  simgpu_reset(1, 64 * kMiB, 1);
+  const auto driver = open_cuda_device(0);
+  HostStore store(*driver);
+  const HostCopy pinned = store.take(4 * kMiB, kGiB);
+  simgpu_fail("cuMemHostAlloc", 0, SIZE_MAX, CUDA_ERROR_OUT_OF_MEMORY);
+  store.give_back(store.take(8 * kMiB, kGiB));
+  store.give_back(pinned);
+  const HostCopy both = store.take(6 * kMiB, kGiB);
+  EXPECT_THAT(both, testing::ElementsAre(testing::FieldsAre(pinned[0].address, 4 * kMiB),
+                                         testing::FieldsAre(testing::_, 2 * kMiB)));
+  EXPECT_THROW(store.take_in_one_piece(2 * kMiB, kGiB), Error);
+  store.give_back(both);
+
+  simgpu_fail("cuMemFreeHost", 0, 1, CUDA_ERROR_UNKNOWN);
+  store.unpin_idle(0);
+  EXPECT_FALSE(store.has_pageable());
+  EXPECT_EQ(store.pinned(), 4 * kMiB);
+  EXPECT_EQ(store.take_in_one_piece(4 * kMiB, kGiB)[0].address, pinned[0].address);
+  simgpu_stop_failing();
 }
 
 TEST_F(Offload, AFailedCopyLosesNothing) {

@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "blocks/pinned_heap.h"
 #include "driver/driver.h"
 
 namespace tessalloc {
@@ -36,25 +37,22 @@ class HostStore {
   void unpin_idle(size_t down_to);
 
   size_t pinned() const { return pinned_; }
-  bool has_pageable() const { return pageable_segments_ > 0; }
+  bool has_pageable() const { return !pageable_.empty(); }
   size_t used() const { return used_; }
   size_t most_pinned() const { return most_pinned_; }
   size_t most_used() const { return most_used_; }
 
  private:
-  struct Segment {
-    size_t size;
-    std::map<Address, size_t> gaps;
-    std::unique_ptr<char[]> pageable;  // NOLINT(modernize-avoid-c-arrays): it stays untouched
-  };
+  // The heap keeps its two ranges apart, which here are the two kinds of memory.
+  static constexpr SizeRange kPinned = kLargeRange, kPageable = kSmallRange;
 
   void pin(size_t size, size_t budget, bool may_be_pageable);
-  Piece cut(Segment& segment, Address gap, size_t size);
-  std::optional<Piece> cut_best_fit(size_t size);
+  std::optional<Piece> cut(SizeRange kind, size_t size);
 
   Driver& driver_;
-  std::map<Address, Segment> segments_;
-  size_t pageable_segments_ = 0;
+  PinnedHeap heap_;
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): it stays untouched
+  std::map<Address, std::unique_ptr<char[]>> pageable_;
   size_t pinned_ = 0, used_ = 0, most_pinned_ = 0, most_used_ = 0;
 };
 

@@ -7,9 +7,9 @@
 #include <map>
 #include <vector>
 
+#include "blocks/pinned_heap.h"
 #include "driver/driver.h"
 #include "pinned/pinned_demand.h"
-#include "pinned/pinned_heap.h"
 #include "support/mutex.h"
 #include "tessalloc/host.h"
 

@@ -1,4 +1,4 @@
-#include "pinned/pinned_heap.h"
+#include "blocks/pinned_heap.h"
 
 #include <algorithm>
 #include <limits>

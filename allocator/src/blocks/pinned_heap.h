@@ -33,6 +33,9 @@ class PinnedHeap {
   // `age` orders the blocks: a later one has a greater value.
   std::optional<Address> take(SizeRange range, size_t size, uint64_t age);
   void give_back(Address block);
+  size_t largest_gap(SizeRange range) const {
+    return gaps_[range].empty() ? 0 : gaps_[range].rbegin()->first;
+  }
 
  private:
   struct Part {
