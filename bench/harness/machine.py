@@ -2,16 +2,14 @@
 
 import contextlib
 import functools
-import json
-import os
-import subprocess
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import simgpu
-from bench.harness import trace_set
-from bench.harness.figures import Figures, progress
+from bench.harness.figures import progress
+from bench.harness.player import Player
+from bench.harness.recorded import program_of_trace
 from simgpu import peers
 from simgpu.peers import ASYNC, DEFAULT, EXPANDABLE, RMM, TESSALLOC
 from tessalloc.traces.events import Recording
@@ -39,12 +37,12 @@ def native_peers() -> list[str]:
 
 
 @functools.cache
-def program(name: str) -> Path:
+def latency_program() -> Path:
     import torch
 
-    progress(f"building {name}")
-    folder = simgpu.build_target(name, "TESSALLOC_BUILD_BENCH", torch.__version__, "bench")
-    return folder / "bench/native" / name
+    progress("building latency")
+    folder = simgpu.build_target("latency", "TESSALLOC_BUILD_BENCH", torch.__version__, "bench")
+    return folder / "bench/native/latency"
 
 
 def variables(peer: str) -> dict[str, str]:
@@ -53,27 +51,12 @@ def variables(peer: str) -> dict[str, str]:
 
 @contextlib.contextmanager
 def saved(traces: dict[str, Recording]) -> Iterator[dict[str, Path]]:
+    """As programs, which are not timed."""
     with tempfile.TemporaryDirectory() as folder:
-        yield {name: trace_set.save(each, Path(folder, name)) for name, each in traces.items()}
+        for name, recording in traces.items():
+            Path(folder, name).write_bytes(program_of_trace(recording, timed=False).words)
+        yield {name: Path(folder, name) for name in traces}
 
 
-@contextlib.contextmanager
-def replayer(peer: str) -> Iterator[Callable[..., Figures]]:
-    """Replays a saved trace on a device of so many bytes."""
-    pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    command = [program("replay"), peer]
-    with (
-        tempfile.TemporaryFile("w+") as log,  # the peers warn of each refusal
-        subprocess.Popen(command, env=variables(peer), stderr=log, text=True, **pipes) as process,
-    ):
-
-        def replay(trace: Path, capacity: float, lags: bool = False) -> Figures:
-            os.write(process.stdin.fileno(), f"{int(capacity)} {lags:d} {trace}\n".encode())
-            with contextlib.suppress(ValueError):
-                return json.loads(process.stdout.readline())
-            log.seek(0)
-            raise RuntimeError(f"replaying under {peer} failed:\n{log.read()[-3000:]}")
-
-        yield replay
-    if process.returncode:
-        raise RuntimeError(f"{peer} broke one of the simulated GPU's rules")
+def player(peer: str) -> Player:
+    return Player(peer, variables(peer))

@@ -6,7 +6,7 @@ from pathlib import Path
 from random import Random
 
 from tessalloc.traces import replay
-from tessalloc.traces.events import ALLOCATE, FREE, Recording
+from tessalloc.traces.events import Recording
 
 KIB, MIB = 1 << 10, 1 << 20
 FOLDER = Path(__file__).parents[1] / "traces"
@@ -96,19 +96,3 @@ def hostile() -> dict[str, Recording]:
     for name, job in jobs.items():
         HOSTILE[name](job)
     return {name: job.recording for name, job in jobs.items()}
-
-
-def save(recording: Recording, path: Path) -> Path:
-    """For bench/native, with the numbers of freed blocks used again, and streams from 0."""
-    dense, slots, spare, streams = Recording(), {}, [], {0: 0}
-    for kind, block, size, stream in recording.events():
-        if kind == ALLOCATE:
-            slots[block] = spare.pop() if spare else len(slots)
-            dense.allocate(slots[block], size, streams.setdefault(stream, len(streams)))
-        elif kind == FREE:
-            spare.append(slots.pop(block))
-            dense.free(spare[-1])
-        else:
-            dense.words.extend((kind, 0, 0, 0))
-    path.write_bytes(dense.words)
-    return path

@@ -1,4 +1,4 @@
-// Usage: latency PEER [TRACE ...]. The time of a cached allocation and its free through c10.
+// Usage: latency PEER [PROGRAM ...]. The time of a cached allocation and its free through c10.
 #include <benchmark/benchmark.h>
 #include <unistd.h>
 
@@ -9,9 +9,10 @@
 #include <random>
 #include <thread>
 
+#include "peer.h"
+#include "program.h"
 #include "tessalloc/training.h"
 #include "torch_allocator.h"
-#include "trace.h"
 
 namespace {
 
@@ -91,15 +92,29 @@ void time_pairs(benchmark::State& state) {
   add_tails(state, requests);
 }
 
+// Only its requests are made, since anything else would be timed with them.
 void time_trace(benchmark::State& state, const char* path) {
-  bench::Trace trace(path);
+  using bench::Kind;
+  const std::vector<bench::Instruction> program = bench::load(path);
+  std::vector<c10::DataPtr> tensors;
+  size_t requests = 0;
+  for (const auto& [kind, slot, bytes] : program) {
+    if (kind != Kind::kAllocate) continue;
+    ++requests;
+    tensors.resize(std::max<size_t>(tensors.size(), slot + 1));
+  }
   const auto replay = [&] {
-    trace.replay(*peer, [](const tessalloc_event&, void*) {});
-    trace.free_the_rest();
+    bench::use_stream(0);
+    for (const auto& [kind, first, second] : program) {
+      if (kind == Kind::kAllocate) tensors[first] = peer->allocate(second);
+      if (kind == Kind::kFree) tensors[first].clear();
+      if (kind == Kind::kUseStream) bench::use_stream(first);
+    }
+    for (c10::DataPtr& tensor : tensors) tensor.clear();
   };
   for (int warm_up = 0; warm_up < 2; ++warm_up) replay();
   for ([[maybe_unused]] auto iteration : state) replay();
-  state.counters["requests"] = static_cast<double>(trace.requests());
+  state.counters["requests"] = static_cast<double>(requests);
 }
 
 // Turns between two cores, one of which records, so that the machine's noise hits both alike.

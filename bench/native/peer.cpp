@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "torch_allocator.h"
+#include "install.h"
 
 namespace bench {
 namespace {
@@ -42,26 +42,31 @@ std::unique_ptr<Peer> open_peer(const std::string& name, size_t limit) {
   c10::cuda::detail::init_p2p_access_cache(c10::cuda::device_count());
 #endif
   C10_CUDA_CHECK(cudaFree(nullptr));
-  if (name == "RMM") return open_rmm(limit);
-  if (name != "Tessalloc") {
-    return std::make_unique<TorchPeer>(*c10::cuda::CUDACachingAllocator::get(), limit);
-  }
+  if (name == "RMM") return std::unique_ptr<Peer>(LOADED(new_rmm_peer)(limit));
   tessalloc_allocator* core = nullptr;
-  tessalloc::torch_ext::check(tessalloc_create(nullptr, &core));
-  auto& ours = tessalloc::torch_ext::TorchAllocator::instance();
-  ours.set_core(core, true);
-  return std::make_unique<TorchPeer>(ours, limit);
+  if (name == "Tessalloc") {
+    TORCH_CHECK(LOADED(tessalloc_create)(nullptr, &core) == TESSALLOC_OK,
+                LOADED(tessalloc_last_error)());
+    TORCH_CHECK(LOADED(tessalloc_torch_install)(core, 0, 1));
+  }
+  auto peer = std::make_unique<TorchPeer>(*c10::cuda::CUDACachingAllocator::get(), limit);
+  peer->core = core;
+  return peer;
 }
 
-void use_stream(uint64_t number) {
+c10::cuda::CUDAStream stream(uint64_t number) {
   // PyTorch has 32 streams of each priority.
   static const std::vector<c10::cuda::CUDAStream> streams = [] {
     std::vector made = {c10::cuda::getDefaultCUDAStream()};
     while (made.size() < 64) made.push_back(c10::cuda::getStreamFromPool(made.size() > 32));
     return made;
   }();
+  return streams.at(number);
+}
+
+void use_stream(uint64_t number) {
   thread_local uint64_t current = 0;
-  if (number != current) c10::cuda::setCurrentCUDAStream(streams[(current = number) % 64]);
+  if (number != current) c10::cuda::setCurrentCUDAStream(stream(current = number));
 }
 
 }  // namespace bench

@@ -52,6 +52,6 @@ class RmmPeer final : public Peer {
 
 }  // namespace
 
-std::unique_ptr<Peer> open_rmm(size_t limit) { return std::make_unique<RmmPeer>(pool_size(limit)); }
+Peer* new_rmm_peer(size_t limit) { return new RmmPeer(pool_size(limit)); }
 
 }  // namespace bench

@@ -7,10 +7,10 @@ from dataclasses import replace
 from itertools import count, cycle
 from random import Random
 
+from bench.harness.program import STREAMS, Kind, Program, Tensor
 from bench.search import job as parts
 from bench.search.job import Job
 from bench.search.network import FLOAT, HALF, Layer, Network
-from bench.search.program import STREAMS, Kind, Program, Tensor
 
 KIB = 1 << 10
 INPUT_STREAM, REDUCE_STREAM, CAPTURE_STREAM, FIRST_WORKER = 2, 3, 4, 5

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
+from bench.harness.program import Kind, Program, Tensor
 from bench.search.job import Model, Offloading
-from bench.search.program import Kind, Program, Tensor
 
 HALF, FLOAT = 2, 4
 UPLOAD_STREAM = 1

@@ -4,63 +4,23 @@ import contextlib
 import hashlib
 import json
 import os
-import subprocess
 import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import simgpu
 from bench.harness.figures import Figures
+from bench.harness.player import Player
+from bench.harness.program import Program
 from bench.search import job as parts
 from bench.search.ingredients import program_of
-from bench.search.program import Program
 from simgpu import peers
-from simgpu.peers import DEFAULT, EXPANDABLE, PEERS, TESSALLOC
+from simgpu.peers import DEFAULT, EXPANDABLE, PEERS
 
 STOCK = (DEFAULT, EXPANDABLE)
 USUAL, PESSIMISTIC = PROFILES = ("usual", "pessimistic")
 COSTS = simgpu.ROOT / "python/tessalloc/traces/costs.json"  # which the simulator is built with
 Run = Callable[[str, int, str], Figures]  # takes the peer, the capacity and the profile
-
-
-class PlayError(RuntimeError):
-    """The allocator crashed, raised something other than an OOM, or broke a rule of the GPU."""
-
-
-class _Player:
-    """A process of player.cpp, which forks for each run."""
-
-    def __init__(self, peer: str, command: list[Path], variables: dict[str, str], log: Path):
-        self.peer, self.log = peer, log
-        pipes = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-        with log.open("a") as errors:
-            self.process = subprocess.Popen(command, env=variables, stderr=errors, **pipes)
-
-    def play(self, program: Path, capacity: int, profile: str) -> Figures:
-        with contextlib.suppress(ValueError, BrokenPipeError):
-            os.write(self.process.stdin.fileno(), f"{capacity} {profile} {program}\n".encode())
-            figures = json.loads(self.process.stdout.readline())
-            figures["said"] = self._take_log()
-            return figures
-        raise PlayError(f"under {self.peer}, on {capacity >> 20} MiB:\n{self._take_log()}")
-
-    def _take_log(self) -> str:
-        text = self.log.read_text(errors="replace")[:3000]
-        self.log.write_text("")
-        return text
-
-
-def _commands(core: Path | None) -> dict[str, list[Path]]:
-    import torch
-
-    from tessalloc._adapters.torch import shim
-    from tessalloc._support.package import packaged
-
-    build = simgpu.build_target("player", "TESSALLOC_BUILD_SIMGPU", torch.__version__, "probes")
-    player = build / "bench/search/player"
-    libraries = [Path(torch.__file__).with_name("lib") / "libtorch_cuda.so"]
-    libraries += [core or packaged("lib/libtessalloc.so"), shim.build()]
-    return {peer: [player, *(libraries if peer == TESSALLOC else [])] for peer in PEERS}
 
 
 class Players(contextlib.ExitStack):
@@ -70,11 +30,10 @@ class Players(contextlib.ExitStack):
         super().__init__()
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory()))
         self._players = {}
-        for peer, command in _commands(core).items():
+        for peer in PEERS:
             variables = peers.environment(peer) | simgpu.environment(copy_mib=0)
             variables["TESSALLOC_CONF"] = settings
-            self._players[peer] = _Player(peer, command, variables, self._scratch / peer)
-            self.enter_context(self._players[peer].process)
+            self._players[peer] = self.enter_context(Player(peer, variables, core))
         self._cache = cache / self._fingerprint()
         self._cache.mkdir(parents=True, exist_ok=True)
 

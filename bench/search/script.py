@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import groupby
 
-from bench.search.program import Kind, Program
+from bench.harness.program import Kind, Program
 
 HEAD = '''\
 """A case from `bench/run search`. Start it on the simulated GPU, under any allocator."""

@@ -1,11 +1,11 @@
 """The least memory that each allocator needs, and what it takes where there is plenty."""
 
 from argparse import Namespace
-from collections.abc import Callable
 from pathlib import Path
 
 from bench.harness import machine, recorder, trace_set
 from bench.harness.figures import Figures, capacity_cell, print_table, progress, safe_ratio
+from bench.harness.player import Player
 from simgpu.peers import RMM, TESSALLOC
 from tessalloc.traces.events import Recording
 from tessalloc.traces.replay import load
@@ -17,10 +17,10 @@ RATIOS = (
 )
 
 
-def _measure(replay: Callable[..., Figures], trace: Path, live: int) -> Figures:
-    roomy = replay(trace, machine.ROOMY_MIB << 20)
+def _measure(player: Player, trace: Path, live: int) -> Figures:
+    roomy = player.play(trace, machine.ROOMY_MIB << 20)
     return {
-        "safe": safe_ratio(RATIOS, lambda ratio: replay(trace, ratio * live)["fits"]),
+        "safe": safe_ratio(RATIOS, lambda ratio: player.play(trace, ratio * live)["fits"]),
         "reserved": roomy["reserved"] / live,
     }
 
@@ -42,9 +42,9 @@ def measure(options: Namespace) -> Figures:
     with machine.saved(traces) as paths:
         for peer in machine.native_peers():
             progress(f"capacity: {peer}")
-            with machine.replayer(peer) as replay:
+            with machine.player(peer) as player:
                 for name, trace in traces.items():
-                    results[name][peer] = _measure(replay, paths[name], trace.peak_live_bytes)
+                    results[name][peer] = _measure(player, paths[name], trace.peak_live_bytes)
     return results
 
 

@@ -15,7 +15,7 @@ def _run(peer: str, *traces: object) -> list[Figures]:
     flags = ("--benchmark_format=json", "--benchmark_min_time=0.05")
     if peer == RMM:  # its free list is linear, and 100,000 live blocks would take minutes
         flags += ("--benchmark_filter=-live:100000",)
-    command = [machine.program("latency"), peer, *map(str, traces), *flags]
+    command = [machine.latency_program(), peer, *map(str, traces), *flags]
     runs = json.loads(subprocess.check_output(command, env=machine.variables(peer)))["benchmarks"]
     return [run for run in runs if not run.get("error_occurred")]
 

@@ -4,6 +4,7 @@ from argparse import Namespace
 
 from bench.harness import machine, trace_set
 from bench.harness.figures import Figures, print_table, progress, spread
+from bench.harness.player import LAGGING
 from bench.workloads import MEASURE_TORCH
 from simgpu import peers
 from simgpu.peers import ASYNC, PEERS, TESSALLOC
@@ -19,12 +20,14 @@ def _count() -> Figures:
     with machine.saved(traces) as paths:
         for peer in machine.native_peers():
             progress(f"pressure: {peer}")
-            with machine.replayer(peer) as replay:
+            with machine.player(peer) as player:
                 for ratio in RATIOS:
                     runs = [
-                        replay(paths[n], ratio * t.peak_live_bytes, True) for n, t in traces.items()
+                        player.play(paths[n], ratio * t.peak_live_bytes, LAGGING)
+                        for n, t in traces.items()
                     ]
-                    totals = {key: sum(run[key] for run in runs) for key in runs[0]}
+                    keys = (key for key in ("fits", "reserved", *TOTALS) if key in runs[0])
+                    totals = {key: sum(run[key] for run in runs) for key in keys}
                     results.setdefault(f"{ratio:.2f}", {})[peer] = totals
     return results
 

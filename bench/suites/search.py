@@ -12,18 +12,20 @@ from typing import NamedTuple
 import simgpu
 from bench.harness import trace_set
 from bench.harness.figures import Figures, print_table, progress
+from bench.harness.player import PlayError
+from bench.harness.program import Program
+from bench.harness.recorded import program_of_trace
 from bench.search import job as jobs
 from bench.search.generate import generate
 from bench.search.ingredients import program_of
 from bench.search.judge import TARGETS, Trial, Verdict
-from bench.search.players import PROFILES, USUAL, PlayError, Players
-from bench.search.program import Program
-from bench.search.recorded import program_of_trace
+from bench.search.players import PROFILES, USUAL, Players
 from bench.search.script import script_of
 from bench.search.shrink import shrink
 from simgpu.peers import PEERS, TESSALLOC
 from tessalloc._native import core
 from tessalloc._support.errors import TessallocError
+from tessalloc.traces import replay
 
 USUAL_SEEDS = range(200)
 FIRST_HELD_BACK, MOST_SEEDS = 1000, 100_000
@@ -45,7 +47,9 @@ class Case(NamedTuple):
     trace: Path | None = None
 
     def program(self) -> Program:
-        return program_of(self.job) if self.job else program_of_trace(self.trace)
+        if self.job:
+            return program_of(self.job)
+        return program_of_trace(replay.load(self.trace), timed=True)
 
 
 def _cases(text: str) -> list[Case]:

@@ -1,4 +1,4 @@
-"""What a job does to the GPU, as a list of instructions that player.cpp plays."""
+"""What a job does to the GPU, as a list of instructions that bench/native/player.cpp plays."""
 
 import contextlib
 from array import array

@@ -1,21 +1,19 @@
-// Usage: player [LIBTESSALLOC SHIM]. For each line "CAPACITY PROFILE PROGRAM" of its input it plays
-// that program of program.py on the simulated GPU, in a fork, and prints the figures as JSON.
-// Without the two libraries, the allocator is the one that PYTORCH_CUDA_ALLOC_CONF chooses.
-#include <dlfcn.h>
+// Usage: player PEER [LIBRARY ...]. It loads the libraries that the peer needs. For each line
+// "CAPACITY PACE PROGRAM" of its input it then plays that program, in a fork, and prints the
+// figures as JSON. The simulated GPU keeps up with the host if PACE is "idle", and stays a step
+// behind if it is "lagging". Any other PACE is a profile of costs, by which the program is timed.
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#if __has_include(<c10/cuda/PeerToPeerAccess.h>)
-#include <c10/cuda/PeerToPeerAccess.h>
-#endif
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
 #include <iostream>
 #include <map>
+#include <new>
 #include <vector>
 
-#include "install.h"
+#include "peer.h"
+#include "program.h"
 #include "simgpu/simgpu.h"
 #include "tessalloc/training.h"
 #include "versions.h"
@@ -25,41 +23,11 @@ namespace c10::cuda::_internal {
 void setHasPrimaryContext(bool (*ask)(DeviceIndex));
 }
 
-// A function of Tessalloc or its shim, which only some runs load.
-#define LOADED(name) reinterpret_cast<decltype(&(name))>(dlsym(RTLD_DEFAULT, #name))
-
 namespace {
 
 namespace caching = c10::cuda::CUDACachingAllocator;
-
-// In the order of `Kind` in program.py, which says what the arguments are.
-enum class Kind : uint64_t {
-  kAllocate,
-  kFree,
-  kLaunch,
-  kUpload,
-  kUseStream,
-  kWaitStream,
-  kRecordStream,
-  kWaitForStream,
-  kWaitForDevice,
-  kEmptyCache,
-  kCreatePool,
-  kEnterPool,
-  kLeavePool,
-  kDropPool,
-  kBeginCapture,
-  kEndCapture,
-  kReplay,
-  kEndStep,
-  kEndEpoch,
-  kEndWarmUp,
-};
-
-struct Instruction {
-  Kind kind;
-  uint64_t first, second;
-};
+using bench::Instruction;
+using bench::Kind;
 
 struct Reading {
   double seconds = 0;
@@ -68,7 +36,8 @@ struct Reading {
 
   static Reading when_idle() {
     C10_CUDA_CHECK(cudaDeviceSynchronize());
-    return {simgpu_seconds(), simgpu_memory_call_seconds(), simgpu_memory_calls()};
+    return {LOADED(simgpu_seconds)(), LOADED(simgpu_memory_call_seconds)(),
+            LOADED(simgpu_memory_calls)()};
   }
 
   void print_since(const Reading& start, const char* name) const {
@@ -80,23 +49,26 @@ struct Reading {
 
 class Player {
  public:
-  explicit Player(tessalloc_allocator* core) : core_(core) {
-    while (streams_.size() < kStreams) streams_.push_back(c10::cuda::getStreamFromPool());
-    C10_CUDA_CHECK(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
-    C10_CUDA_CHECK(cudaHostAlloc(&pinned_, kPinnedBytes, 0));
+  Player(bench::Peer& peer, bool lags) : peer_(peer), lags_(lags) {}
+
+  // These two throw if it does not fit.
+  void play(const std::vector<Instruction>& program) {
+    for (const Instruction& instruction : program) execute(instruction);
   }
 
-  // Throws if it does not fit.
-  void play(const std::vector<Instruction>& program) {
-    start_ = Reading::when_idle();
-    for (const Instruction& instruction : program) execute(instruction);
+  void time(const std::vector<Instruction>& program, const std::string& profile) {
+    bench::stream(0);  // so that creating the streams takes no modelled time
+    C10_CUDA_CHECK(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming));
+    C10_CUDA_CHECK(cudaHostAlloc(&pinned_, kPinnedBytes, 0));
+    TORCH_CHECK(LOADED(simgpu_start_clock)(profile.c_str()) == 0, "there is no profile ", profile);
+    const Reading start = Reading::when_idle();
+    play(program);
     const Reading end = Reading::when_idle();
-    warm_.print_since(start_, "warm_up");
+    warm_.print_since(start, "warm_up");
     end.print_since(warm_, "warm");
   }
 
  private:
-  static constexpr size_t kStreams = 32;
   static constexpr size_t kPinnedBytes = size_t{1} << 30;
 
   // Each case makes the calls that PyTorch makes for it.
@@ -106,26 +78,26 @@ class Player {
     switch (kind) {
       case Kind::kAllocate:
         tensors_.resize(std::max<size_t>(tensors_.size(), first + 1));
-        tensors_[first] = caching::get()->allocate(second);
+        tensors_[first] = peer_.allocate(second);
+        if (lags_) C10_CUDA_CHECK(cudaMemsetAsync(tensors_[first].get(), 0, 1, current_));
         return;
       case Kind::kFree:
         return tensors_[first].clear();
       case Kind::kLaunch:
-        simgpu_dispatch();
-        return simgpu_launch_timed(0, current_, static_cast<double>(first),
-                                   static_cast<double>(second));
+        dispatch_();
+        return launch_timed_(0, current_, static_cast<double>(first), static_cast<double>(second));
       case Kind::kUpload:
         return upload(static_cast<char*>(tensors_[first].get()), second);
       case Kind::kUseStream:
-        c10::cuda::setCurrentCUDAStream(streams_.at(first));
-        current_ = streams_[first];
+        bench::use_stream(first);
+        current_ = bench::stream(first);
         return;
       case Kind::kWaitStream:
-        C10_CUDA_CHECK(cudaEventRecord(event_, streams_.at(first)));
+        C10_CUDA_CHECK(cudaEventRecord(event_, bench::stream(first)));
         C10_CUDA_CHECK(cudaStreamWaitEvent(current_, event_, 0));
         return;
       case Kind::kRecordStream:
-        return caching::recordStream(tensors_[first], streams_.at(second));
+        return caching::recordStream(tensors_[first], bench::stream(second));
       case Kind::kWaitForStream:
         C10_CUDA_CHECK(cudaStreamSynchronize(current_));
         return;
@@ -152,10 +124,11 @@ class Player {
         C10_CUDA_CHECK(cudaGraphLaunch(graphs_.at(first), current_));
         return;
       case Kind::kEndStep:
-        if (core_) LOADED(tessalloc_end_step)(core_, 0, nullptr);
+        if (lags_ && LOADED(simgpu_end_step)) LOADED(simgpu_end_step)();
+        if (peer_.core) LOADED(tessalloc_end_step)(peer_.core, 0, nullptr);
         return;
       case Kind::kEndEpoch:
-        if (core_) LOADED(tessalloc_end_epoch)(core_);
+        if (peer_.core) LOADED(tessalloc_end_epoch)(peer_.core);
         return;
       case Kind::kEndWarmUp:
         warm_ = Reading::when_idle();
@@ -186,56 +159,58 @@ class Player {
     C10_CUDA_CHECK(cudaGraphInstantiateWithFlags(&out, graph, 0));
   }
 
-  tessalloc_allocator* const core_;
-  std::vector<c10::cuda::CUDAStream> streams_ = {c10::cuda::getDefaultCUDAStream()};
+  bench::Peer& peer_;
+  const bool lags_;
+  // These are looked up once, since most instructions are launches.
+  decltype(&simgpu_dispatch) dispatch_ = LOADED(simgpu_dispatch);
+  decltype(&simgpu_launch_timed) launch_timed_ = LOADED(simgpu_launch_timed);
   cudaStream_t current_ = nullptr;
   cudaEvent_t event_ = nullptr;
   void* pinned_ = nullptr;
   std::vector<c10::DataPtr> tensors_;
   std::map<uint64_t, cudaGraphExec_t> graphs_;
-  Reading start_, warm_;
+  Reading warm_;
 };
 
-std::vector<Instruction> load(const std::string& path) {
-  std::vector<Instruction> program(std::filesystem::file_size(path) / sizeof(Instruction));
-  std::ifstream(path, std::ios::binary)
-      .read(reinterpret_cast<char*>(program.data()),
-            static_cast<std::streamsize>(program.size() * sizeof(Instruction)));
-  return program;
-}
-
-// Null where Tessalloc is not loaded.
-tessalloc_allocator* start_allocator() {
-  tessalloc_allocator* core = nullptr;
-  if (const auto create = LOADED(tessalloc_create)) {
-    TORCH_CHECK(create(nullptr, &core) == TESSALLOC_OK, LOADED(tessalloc_last_error)());
-    TORCH_CHECK(LOADED(tessalloc_torch_install)(core, 0, 1));
+void print_totals(bench::Peer& peer, bool is_simulated) {
+  std::cout << ", \"reserved\": " << (is_simulated ? LOADED(simgpu_peak)(0) : peer.peak_reserved());
+  if (peer.core) {
+    tessalloc_stats stats;
+    TORCH_CHECK(LOADED(tessalloc_get_stats)(peer.core, 0, &stats, sizeof stats) == TESSALLOC_OK);
+    std::cout << ", \"remapped\": " << stats.remapped_bytes;
   }
-#if __has_include(<c10/cuda/PeerToPeerAccess.h>)
-  c10::cuda::detail::init_p2p_access_cache(1);
-#endif
-  C10_CUDA_CHECK(cudaFree(nullptr));
-  c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
-  caching::init(1);
-  return core;
+  if (!is_simulated) return;
+  std::cout << ", \"calls\": " << LOADED(simgpu_memory_calls)()
+            << ", \"unmapped\": " << LOADED(simgpu_unmapped_bytes)()
+            << ", \"host_waits\": " << LOADED(simgpu_host_waits)();
 }
 
-[[noreturn]] void measure(size_t capacity, const std::string& profile, const std::string& path) {
-  simgpu_reset(1, capacity, 1);
-  Player player(start_allocator());
-  TORCH_CHECK(simgpu_start_clock(profile.c_str()) == 0, "there is no profile ", profile);
-  bool fits = true;
+[[noreturn]] void measure(const std::string& name, size_t capacity, const std::string& pace,
+                          const std::string& path) {
+  const bool is_simulated = LOADED(simgpu_reset) != nullptr;
+  const bool lags = pace == "lagging";
+  const bool is_timed = !lags && pace != "idle";
+  TORCH_CHECK(is_simulated || !is_timed, "only the simulated GPU has a profile of costs");
+  if (is_simulated) LOADED(simgpu_reset)(1, capacity, 1);
+  if (is_simulated && lags) LOADED(simgpu_hold_work)(1);
+  c10::cuda::_internal::setHasPrimaryContext([](c10::DeviceIndex) { return true; });
+  const auto peer = bench::open_peer(name, is_simulated ? 0 : capacity);
+  Player player(*peer, lags);
+  bool fits = false;
   std::cout.precision(12);
   std::cout << "{\"capacity\": " << capacity;
   try {
-    player.play(load(path));
+    const std::vector<Instruction> program = bench::load(path);
+    is_timed ? player.time(program, pace) : player.play(program);
+    fits = true;
   } catch (const c10::OutOfMemoryError& error) {
     std::cerr << error.what_without_backtrace() << '\n';
-    fits = false;
+  } catch (const std::bad_alloc& error) {  // RMM's
+    std::cerr << error.what() << '\n';
   }
-  if (*simgpu_take_violations()) _exit(1);
-  std::cout << std::boolalpha << ", \"fits\": " << fits << ", \"reserved\": " << simgpu_peak(0)
-            << '}' << std::flush;
+  if (is_simulated && *LOADED(simgpu_take_violations)()) _exit(1);
+  print_totals(*peer, is_simulated);
+  std::cout << std::boolalpha << ", \"fits\": " << fits << '}' << std::flush;
   _exit(0);
 }
 
@@ -243,15 +218,16 @@ tessalloc_allocator* start_allocator() {
 
 // NOLINTNEXTLINE(bugprone-exception-escape): an exception ends the fork, whose line is then cut off
 int main(int argc, char** argv) {
-  for (int i = 1; i < argc; ++i) {
+  if (argc < 2) return 2;
+  for (int i = 2; i < argc; ++i) {
     if (dlopen(argv[i], RTLD_LAZY | RTLD_GLOBAL)) continue;
     std::cerr << dlerror() << '\n';  // NOLINT(concurrency-mt-unsafe)
     return 1;
   }
   size_t capacity = 0;
-  for (std::string profile, path; std::getline(std::cin >> capacity >> profile >> std::ws, path);) {
+  for (std::string pace, path; std::getline(std::cin >> capacity >> pace >> std::ws, path);) {
     const pid_t child = fork();
-    if (child == 0) measure(capacity, profile, path);
+    if (child == 0) measure(argv[1], capacity, pace, path);
     if (child < 0 || waitpid(child, nullptr, 0) < 0) return 1;
     std::cout << std::endl;
   }
