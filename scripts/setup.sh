@@ -2,9 +2,13 @@
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
-NEWEST_TORCH=2.16.0
-TORCHES_BETWEEN=(2.11.0 2.12.1 2.13.0 2.14.1 2.15.0)
-OLDEST_TORCH=2.10.0  # that has a shim
+# The releases of torch that are tested with a route, shim or pluggable, one a line.
+torches_with() { awk "/^[0-9].* $1/ { print \$1 }" python/tessalloc/_adapters/torch/versions.txt; }
+mapfile -t SHIM_TORCHES < <(torches_with shim)
+NEWEST_TORCH=${SHIM_TORCHES[-1]}
+OLDEST_TORCH=${SHIM_TORCHES[0]}  # that has a shim
+# The last patch of each minor version between those two.
+mapfile -t TORCHES_BETWEEN < <(torches_with shim | tac | sort -uV -t. -k1,2 | sed '1d;$d')
 PLUGGABLE_TORCH=2.5.1
 ORIGINAL_PATH=$PATH
 export PYTHONPATH=$PWD:$PWD/tests PIP_DISABLE_PIP_VERSION_CHECK=1

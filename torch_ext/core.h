@@ -1,8 +1,10 @@
 // The C API in PyTorch's terms.
 #pragma once
 
+#include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAStream.h>
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
@@ -13,7 +15,18 @@
 #include "tessalloc/sharing.h"
 #include "versions.h"
 
+static_assert(TESSALLOC_HAS_SHIM, "this torch is too old for the shim");
+
 namespace tessalloc::torch_ext {
+
+namespace caching = c10::cuda::CUDACachingAllocator;
+
+// 2.11 moved these out of the CUDA namespace.
+TESSALLOC_BEFORE_2_11(using caching::AnnotationEntry;)
+TESSALLOC_SINCE_2_11(using c10::CachingDeviceAllocator::AnnotationEntry;)
+
+TESSALLOC_BEFORE_2_11(using PoolAllocator = caching::CUDAAllocator*;)
+TESSALLOC_SINCE_2_11(using PoolAllocator = std::shared_ptr<caching::CUDAAllocator>;)
 
 // Never destroyed once it has served, because tensors are still freed while the process exits.
 inline tessalloc_allocator* core = nullptr;

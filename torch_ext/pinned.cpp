@@ -88,7 +88,7 @@ class PinnedAllocator final : public at::HostAllocator {
     check(tessalloc_pinned_reset_peaks(core));
   }
 
-#if TESSALLOC_TORCH >= 211
+#if TESSALLOC_HAS_PINNED_GRAPH_POOLS
   void begin_allocate_to_pool(c10::MempoolId_t pool,
                               std::function<bool(c10::Stream)> filter) override {
     stock_->begin_allocate_to_pool(pool, std::move(filter));
@@ -101,7 +101,7 @@ class PinnedAllocator final : public at::HostAllocator {
   void release_pool(c10::MempoolId_t pool) override { stock_->release_pool(pool); }
 #endif
 
-#if TESSALLOC_TORCH >= 214
+#if TESSALLOC_HAS_PINNED_HISTORY
   void record_history(bool enabled, caching::CreateContextFn recorder, size_t most_entries,
                       caching::RecordContext when, bool clear) override {
     stock_->record_history(enabled, recorder, most_entries, when, clear);
@@ -117,7 +117,7 @@ class PinnedAllocator final : public at::HostAllocator {
   }
 #endif
 
-#if TESSALLOC_TORCH >= 216
+#if TESSALLOC_HAS_PINNED_MEM_POOLS
   void create_pool(c10::MempoolId_t pool) override { stock_->create_pool(pool); }
   bool retain_pool(c10::MempoolId_t pool) override { return stock_->retain_pool(pool); }
   bool is_host_mem_pool(c10::MempoolId_t pool) override { return stock_->is_host_mem_pool(pool); }

@@ -129,7 +129,7 @@ caching::CheckpointDelta TorchAllocator::setCheckpointPoolState(
   return delta;
 }
 
-#if TESSALLOC_TORCH >= 216
+#if TESSALLOC_HAS_CAPTURE_CONTEXT
 // As with the stock allocator, eager code pays for no driver call and starts no context.
 bool TorchAllocator::isCaptureContext(Device device) {
   return captures_ > 0 && CUDAAllocator::isCaptureContext(device);

@@ -11,7 +11,7 @@
 
 #include "core.h"
 
-#if TESSALLOC_TORCH >= 216
+#if TESSALLOC_HAS_RESTORED_SEGMENTS
 namespace tessalloc::torch_ext {
 
 // Segments restored at the addresses that they had in another process. They must never move, and

@@ -8,7 +8,7 @@
 
 namespace tessalloc::torch_ext {
 
-#if TESSALLOC_TORCH >= 216
+#if TESSALLOC_HAS_STREAM_ORDERED_CLONES
 void TorchAllocator::copy_data(void* to, const void* from, size_t bytes) const {
   C10_CUDA_CHECK(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice,
                                  c10::cuda::getCurrentCUDAStream()));

@@ -30,7 +30,7 @@ void stop_remapping_if_nccl_needs_it() {
     std::call_once(once, [] { check(tessalloc_stop_remapping(core)); });
 }
 
-#if TESSALLOC_TORCH >= 216
+#if TESSALLOC_HAS_RESTORED_SEGMENTS
 // What another process must reserve to restore these addresses: all runs of one mapped segment.
 void describe_reservations(std::vector<caching::SegmentInfo>& runs) {
   constexpr size_t kUnit = size_t{2} << 20;
@@ -133,7 +133,7 @@ caching::SnapshotInfo TorchAllocator::snapshot(Pool pool TESSALLOC_SINCE_2_11(, 
   return info;
 }
 
-#if TESSALLOC_TORCH >= 216
+#if TESSALLOC_HAS_RESTORED_SEGMENTS
 void TorchAllocator::restoreExpandableSegment(
     Device device, cudaStream_t stream, Pool pool, bool is_small, size_t address,
     size_t reserve_size, size_t segment_size, caching::Expandable_Segments_Handle_Type handle_type,

@@ -80,7 +80,7 @@ class TorchAllocator final : public caching::CUDAAllocator {
   std::shared_ptr<caching::AllocatorState> getCheckpointState(Device device, Pool pool) override;
   caching::CheckpointDelta setCheckpointPoolState(
       Device device, std::shared_ptr<caching::AllocatorState> state) override;
-#if TESSALLOC_TORCH >= 216
+#if TESSALLOC_HAS_CAPTURE_CONTEXT
   void markCaptureBegin(Device /*device*/) override { ++captures_; }
   void markCaptureEnd(Device /*device*/) override { --captures_; }
   bool isCaptureContext(Device device) override;
@@ -103,7 +103,7 @@ class TorchAllocator final : public caching::CUDAAllocator {
   TESSALLOC_SINCE_2_12(Stack getContextForPointer(const void* pointer) override;)
   TESSALLOC_SINCE_2_14(bool supportsUserMetadata() override { return true; })
   TESSALLOC_SINCE_2_14(void annotateMemory(const void* pointer, const std::string& note) override;)
-#if TESSALLOC_TORCH >= 216
+#if TESSALLOC_HAS_RESTORED_SEGMENTS
   void restoreExpandableSegment(Device device, cudaStream_t stream, Pool pool, bool is_small,
                                 size_t address, size_t reserve_size, size_t segment_size,
                                 caching::Expandable_Segments_Handle_Type handle_type,

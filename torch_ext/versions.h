@@ -2,16 +2,24 @@
 // middle of the table, so the shim is compiled against the very torch that loads it.
 #pragma once
 
-#include <c10/cuda/CUDACachingAllocator.h>
 #include <torch/version.h>
 
-#include <memory>
-
-// A torch newer than any below is compiled for as the newest, and then tried: tessalloc/_trial.py.
+// A torch newer than any below is compiled for as the newest, and then tried: see trial.py.
 #define TESSALLOC_TORCH (TORCH_VERSION_MAJOR * 100 + TORCH_VERSION_MINOR)
-#if TESSALLOC_TORCH < 210
-#error "Tessalloc needs torch 2.10 or later"
-#endif
+
+// These two are the ends of the shim's range in versions.txt, and a test holds them to it.
+#define TESSALLOC_HAS_SHIM (TESSALLOC_TORCH >= 210)
+// Offloading relies on the layout of SavedVariable. A later torch runs without it.
+#define TESSALLOC_KNOWS_SAVED_VARIABLE (TESSALLOC_TORCH <= 216)
+
+// For #if around whole functions. The macros below are for a statement or a parameter.
+#define TESSALLOC_HAS_CONST_ALLOCATE (TESSALLOC_TORCH < 203)
+#define TESSALLOC_HAS_PINNED_GRAPH_POOLS (TESSALLOC_TORCH >= 211)
+#define TESSALLOC_HAS_PINNED_HISTORY (TESSALLOC_TORCH >= 214)
+#define TESSALLOC_HAS_PINNED_MEM_POOLS (TESSALLOC_TORCH >= 216)
+#define TESSALLOC_HAS_CAPTURE_CONTEXT (TESSALLOC_TORCH >= 216)
+#define TESSALLOC_HAS_RESTORED_SEGMENTS (TESSALLOC_TORCH >= 216)
+#define TESSALLOC_HAS_STREAM_ORDERED_CLONES (TESSALLOC_TORCH >= 216)
 
 // 2.11: snapshots without traces, actions left out of the history, the order of segments, pools
 // that own their allocator, and turning use_on_oom off.
@@ -37,7 +45,7 @@
 #define TESSALLOC_SINCE_2_13(...)
 #endif
 
-// 2.14: notes on live blocks. Its headers need C++20; see tessalloc/_toolchain.py.
+// 2.14: notes on live blocks. Its headers need C++20; see toolchain.py.
 #if TESSALLOC_TORCH >= 214
 #define TESSALLOC_SINCE_2_14(...) __VA_ARGS__
 #else
@@ -51,19 +59,3 @@
 #else
 #define TESSALLOC_SINCE_2_16(...)
 #endif
-
-// Offloading relies on the layout of SavedVariable. A later torch runs without it.
-#define TESSALLOC_KNOWS_SAVED_VARIABLE (TESSALLOC_TORCH <= 216)
-
-namespace tessalloc::torch_ext {
-
-namespace caching = c10::cuda::CUDACachingAllocator;
-
-// 2.11 moved these out of the CUDA namespace.
-TESSALLOC_BEFORE_2_11(using caching::AnnotationEntry;)
-TESSALLOC_SINCE_2_11(using c10::CachingDeviceAllocator::AnnotationEntry;)
-
-TESSALLOC_BEFORE_2_11(using PoolAllocator = caching::CUDAAllocator*;)
-TESSALLOC_SINCE_2_11(using PoolAllocator = std::shared_ptr<caching::CUDAAllocator>;)
-
-}  // namespace tessalloc::torch_ext

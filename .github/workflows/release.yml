@@ -14,6 +14,8 @@ jobs:
   build:
     runs-on: ubuntu-24.04
     timeout-minutes: 90
+    outputs:
+      torches: ${{ steps.versions.outputs.torches }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -24,6 +26,12 @@ jobs:
       - uses: mamba-org/setup-micromamba@v2
       - name: Build the wheels and the sdist
         run: scripts/wheel
+      - name: List the versions of torch to train with
+        id: versions
+        run: |
+          source scripts/setup.sh
+          torches=$(jq -cn '$ARGS.positional' --args "$PLUGGABLE_TORCH" "${SHIM_TORCHES[@]}")
+          echo "torches=$torches" >>"$GITHUB_OUTPUT"
       - name: Check that the tag names this version
         if: github.ref_type == 'tag'
         run: test -f "dist/tessalloc-${GITHUB_REF_NAME#v}.tar.gz"
@@ -40,7 +48,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        torch: [2.5.1, 2.10.0, 2.11.0, 2.12.0, 2.12.1, 2.13.0, 2.14.0, 2.14.1, 2.15.0, 2.16.0]
+        torch: ${{ fromJSON(needs.build.outputs.torches) }}
     steps:
       - uses: actions/checkout@v4
         with:

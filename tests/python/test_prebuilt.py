@@ -15,7 +15,7 @@ from conftest import run
 from programs import succeeded
 from release import ROOT, check
 from tessalloc import TessallocError
-from tessalloc._adapters.torch import prebuilt_shims, shim, toolchain
+from tessalloc._adapters.torch import prebuilt_shims, shim, toolchain, versions
 
 
 @pytest.fixture
@@ -97,15 +97,32 @@ def test_a_user_without_a_home_is_told_to_name_a_cache(monkeypatch):
         shim.build()
 
 
-def test_the_script_the_workflow_and_the_manual_name_the_same_versions():
-    def versions(file, pattern):
-        lines = re.findall(pattern, (ROOT / file).read_text(), re.MULTILINE)
-        return re.findall(r"\b2\.\d\d+\.\d+", " ".join(lines))
+def test_the_scripts_read_the_versions_as_the_package_does():
+    lists = ('"${SHIM_TORCHES[@]}"', "$(torches_with pluggable)", '"${TORCHES_BETWEEN[@]}"')
+    commands = "source scripts/setup.sh" + "".join(f"; echo {each}" for each in lists)
+    output = succeeded(run("bash", "-c", commands, cwd=ROOT))
+    shims, pluggable, between = (tuple(line.split()) for line in output.splitlines())
+    assert (shims, pluggable) == (versions.SHIM, versions.PLUGGABLE)
+    last_patches = {toolchain.release(version): version for version in shims}
+    assert between == tuple(last_patches.values())[1:-1]
 
-    built = versions("scripts/wheel", r"^PREBUILT_TORCHES=.*")
-    assert {version.rpartition(".")[0] for version in built} == set(shim.SUPPORTED)
-    assert versions(".github/workflows/release.yml", r"torch: \[.*") == built
-    assert versions("docs/install.md", r"^\| \d.*") == built
+
+def test_the_manual_names_the_versions_that_have_a_shim():
+    rows = re.findall(r"^\| \d.*", (ROOT / "docs/install.md").read_text(), re.MULTILINE)
+    assert tuple(re.findall(r"\b2\.\d\d+\.\d+", " ".join(rows))) == versions.SHIM
+
+
+def test_versions_h_has_the_same_range_and_no_other_source_compares_versions():
+    header = ROOT / "torch_ext/versions.h"
+    oldest, newest = (
+        "{}{:02}".format(*toolchain.release(each))
+        for each in (versions.OLDEST_SHIM, versions.NEWEST)
+    )
+    assert f"TESSALLOC_HAS_SHIM (TESSALLOC_TORCH >= {oldest})" in header.read_text()
+    assert f"TESSALLOC_KNOWS_SAVED_VARIABLE (TESSALLOC_TORCH <= {newest})" in header.read_text()
+    sources = (path for path in ROOT.glob("torch_*/**/*") if path.suffix in (".cpp", ".h"))
+    comparison = re.compile(r"\b(TESSALLOC_TORCH|TORCH_VERSION_\w+)\b")
+    assert [path for path in sources if comparison.search(path.read_text())] == [header]
 
 
 def test_the_check_finds_what_would_fail_on_another_machine(script, tmp_path):

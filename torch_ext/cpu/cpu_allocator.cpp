@@ -1,11 +1,11 @@
 // Serves PyTorch's CPU tensors from jemalloc where it is too late to preload it. It is a shim of
 // its own, which needs no CUDA and so little of c10 that it fits any torch 2.
 #include <c10/core/CPUAllocator.h>
-#include <torch/version.h>
 
 #include <cstring>
 
 #include "late.h"
+#include "versions.h"
 
 namespace {
 
@@ -30,7 +30,7 @@ c10::DataPtr acquire(size_t bytes) {
 }
 
 struct CpuAllocator final : c10::Allocator {
-#if TORCH_VERSION_MAJOR == 2 && TORCH_VERSION_MINOR < 3
+#if TESSALLOC_HAS_CONST_ALLOCATE
   c10::DataPtr allocate(size_t bytes) const override { return acquire(bytes); }
 #else
   c10::DataPtr allocate(size_t bytes) override { return acquire(bytes); }

@@ -10,8 +10,8 @@ import torch.multiprocessing
 import simgpu
 import tessalloc
 from in_torch.helpers import capture, empty
-from tessalloc._adapters.torch import toolchain
-from tessalloc._adapters.torch.pluggable import native, refusals
+from tessalloc._adapters.torch import toolchain, versions
+from tessalloc._adapters.torch.pluggable import refusals
 
 MANUAL = (simgpu.ROOT / "docs/versions.md").read_text()
 
@@ -67,7 +67,7 @@ def test_the_manuals_table_and_the_doctor_list_the_same():
 
 
 def test_the_manual_lists_the_tested_versions():
-    assert f"| Pluggable | {', '.join(native.TESTED)} |" in MANUAL
+    assert f"| Pluggable | {', '.join(versions.PLUGGABLE)} |" in MANUAL
 
 
 @pytest.mark.parametrize("name", USES)

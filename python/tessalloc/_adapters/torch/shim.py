@@ -13,14 +13,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 
-from tessalloc._adapters.torch import prebuilt_shims, toolchain
+from tessalloc._adapters.torch import prebuilt_shims, toolchain, versions
 from tessalloc._native import core
 from tessalloc._support.errors import TessallocError
 from tessalloc._support.package import packaged
 from tessalloc.host import malloc
 
-SUPPORTED = ("2.10", "2.11", "2.12", "2.13", "2.14", "2.15", "2.16")
-CURE = f'pip install "torch=={SUPPORTED[-1]}.*"'
+CURE = f'pip install "torch=={versions.NEWEST}.*"'
 _Command = Callable[[str, list[Path], Path, Path], list[str]]
 _GET_COMPILER = "Install g++ 11 or later, or name a C++20 compiler in CXX"
 _COMPILE_SECONDS = 900
@@ -41,9 +40,9 @@ def refusal() -> str | None:
         raise TessallocError(f"torch is not installed. Run: {CURE}") from None
     if torch.version.cuda is None:
         return f"torch {torch.__version__} is not a CUDA build. Install one: {CURE}"
-    if toolchain.release(torch.__version__) < toolchain.release(SUPPORTED[0]):
+    if toolchain.release(torch.__version__) < toolchain.release(versions.OLDEST_SHIM):
         return (
-            f"this Tessalloc needs torch {SUPPORTED[0]} or later, not {torch.__version__}. "
+            f"this Tessalloc needs torch {versions.OLDEST_SHIM} or later, not {torch.__version__}. "
             f"Run: {CURE}"
         )
     return None
@@ -53,7 +52,7 @@ def is_untested() -> bool:
     """Whether torch is newer than any we know, or a nightly, which lies between two releases."""
     import torch
 
-    is_newer = toolchain.release(torch.__version__) > toolchain.release(SUPPORTED[-1])
+    is_newer = toolchain.release(torch.__version__) > toolchain.release(versions.NEWEST)
     return is_newer or bool(re.match(r"[\d.]+(a|b|rc|dev)", torch.__version__))
 
 
@@ -96,6 +95,7 @@ def _compiler(version: str, includes: list[Path], output: Path) -> list[str]:
         *toolchain.compile_flags(version),
         *("-shared", "-fvisibility=hidden", "-o", str(output)),
         *(f"-isystem{folder}" for folder in includes),
+        *(f"-I{packaged(folder)}" for folder in ("include", "torch_ext")),
         *("-xc++", "-"),
     ]
 
@@ -104,7 +104,6 @@ def compile_command(version: str, includes: list[Path], libraries: Path, output:
     """For that torch. It reads `as_one_source()` from its input."""
     return [
         *_compiler(version, [*includes, *toolchain.cuda_include_dirs()], output),
-        *(f"-I{packaged(folder)}" for folder in ("include", "torch_ext")),
         # All of these are loaded before the shim, so it needs no search path.
         *(f"-L{packaged('lib')}", "-ltessalloc"),
         *(f"-L{libraries}", "-lc10", "-lc10_cuda", "-ltorch_cpu", "-ltorch_cuda"),

@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 
-from tessalloc._adapters.torch import shim, toolchain
+from tessalloc._adapters.torch import toolchain, versions
 from tessalloc._adapters.torch.pluggable import native
 
 _WORD = 8
@@ -65,7 +65,7 @@ def _measure() -> Layout:
 
 def describe() -> bool:
     """Tells the library, and returns whether it can offload in this torch."""
-    if toolchain.release(torch.__version__) > toolchain.release(shim.SUPPORTED[-1]):
+    if toolchain.release(torch.__version__) > toolchain.release(versions.NEWEST):
         return False  # how it saves a tensor cannot be measured
     try:
         with torch.inference_mode(False):

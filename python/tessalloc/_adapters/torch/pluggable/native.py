@@ -5,22 +5,19 @@ import functools
 import os
 from pathlib import Path
 
+from tessalloc._adapters.torch import versions
 from tessalloc._native import core
 from tessalloc._support.errors import TessallocError
 from tessalloc._support.package import packaged
 
 FILE = "libtessalloc_pluggable.so"
-# scripts/test-old-torch runs on each. Any other has to pass the self-check first.
-TESTED = (
-    *("2.0.1", "2.1.2", "2.2.2", "2.3.1", "2.4.1", "2.5.1", "2.6.0", "2.7.1", "2.8.0", "2.9.1"),
-    *("2.10.0", "2.16.0"),
-)
 
 
 def is_untested() -> bool:
+    """Whether torch has to pass the self-check first."""
     import torch
 
-    return torch.__version__.partition("+")[0] not in TESTED
+    return torch.__version__.partition("+")[0] not in versions.PLUGGABLE
 
 
 def path() -> Path:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from tessalloc._adapters.torch import shim, toolchain
+from tessalloc._adapters.torch import toolchain, versions
 from tessalloc._adapters.torch.pluggable import native, patches
 from tessalloc._support import notices
 from tessalloc._support.errors import TessallocError
@@ -52,8 +52,8 @@ PINNED = "Tessalloc's pinned memory"  # PyTorch's own allocator goes on serving 
 
 
 def way_to_all() -> str:
-    if toolchain.release(torch.__version__) < toolchain.release(shim.SUPPORTED[0]):
-        return f"upgrade to torch {shim.SUPPORTED[0]} or later"
+    if toolchain.release(torch.__version__) < toolchain.release(versions.OLDEST_SHIM):
+        return f"upgrade to torch {versions.OLDEST_SHIM} or later"
     return "get the shim as `tessalloc doctor` says"
 
 
