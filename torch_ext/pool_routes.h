@@ -1,3 +1,4 @@
+// Both routes use this, so it needs no header of torch's.
 #pragma once
 
 #include <algorithm>
@@ -6,12 +7,13 @@
 #include <mutex>
 #include <vector>
 
-#include "core.h"
+#include "tessalloc/pools.h"
 
-namespace tessalloc::torch_ext {
+namespace tessalloc {
 
 // Which requests go to which private pool: between beginAllocateToPool and its end, those that a
-// filter accepts. The latest route wins.
+// filter accepts by their stream's `Handle`. The latest route wins.
+template <class Handle>
 class PoolRoutes {
  public:
   // Whether a request may belong anywhere but in the device's own heaps.
@@ -28,70 +30,56 @@ class PoolRoutes {
   void lock() { mutex_.lock(); }
   void unlock() { mutex_.unlock(); }
 
-  void begin(c10::DeviceIndex device, c10::MempoolId_t pool,
-             std::function<bool(cudaStream_t)> filter) {
-    {
-      const std::lock_guard lock(mutex_);
-      TORCH_CHECK(find(device, pool) == routes_.end(),
-                  "beginAllocateToPool: already recording to mempool_id");
-    }
-    check(tessalloc_pool_retain(core, device, to_core(pool), nullptr));
-    check(tessalloc_pool_open(core, to_core(pool),
-                              describe(c10::cuda::getCurrentCUDAStream(device))));
+  bool has(int device, tessalloc_pool pool) {
     const std::lock_guard lock(mutex_);
-    routes_.push_back({device, pool, std::move(filter)});
+    return find(device, pool) != routes_.end();
+  }
+
+  void add(int device, tessalloc_pool pool, std::function<bool(Handle)> filter) {
+    const std::lock_guard lock(mutex_);
+    routes_.insert(routes_.begin(), {device, pool, std::move(filter)});
     update();
   }
 
-  void end(c10::DeviceIndex device, c10::MempoolId_t pool) {
-    {
-      const std::lock_guard lock(mutex_);
-      const auto route = find(device, pool);
-      TORCH_CHECK(route != routes_.end(), "endAllocatePool: not currently recording to mempool_id");
-      routes_.erase(route);
-      update();
-    }
-    check(tessalloc_pool_close(core, device, to_core(pool)));
-  }
-
-  // For a pool that has lost its last user in mid-capture, whose filter may refer to a dead graph.
-  void drop(c10::DeviceIndex device, c10::MempoolId_t pool) {
+  // Returns whether there was one.
+  bool remove(int device, tessalloc_pool pool) {
     const std::lock_guard lock(mutex_);
-    if (const auto route = find(device, pool); route != routes_.end()) routes_.erase(route);
+    const auto route = find(device, pool);
+    if (route == routes_.end()) return false;
+    routes_.erase(route);
     update();
+    return true;
   }
 
   tessalloc_pool pool_for(tessalloc_stream stream) {
     if (!any()) return {};
     const std::lock_guard lock(mutex_);
-    for (auto route = routes_.rbegin(); route != routes_.rend(); ++route) {
-      if (route->device == stream.device &&
-          route->accepts(static_cast<cudaStream_t>(stream.handle))) {
-        return to_core(route->pool);
-      }
+    for (const auto& [device, pool, accepts] : routes_) {
+      if (device == stream.device && accepts(static_cast<Handle>(stream.handle))) return pool;
     }
     return {};
   }
 
  private:
   struct Route {
-    c10::DeviceIndex device;
-    c10::MempoolId_t pool;
-    std::function<bool(cudaStream_t)> accepts;
+    int device;
+    tessalloc_pool pool;
+    std::function<bool(Handle)> accepts;
   };
 
   void update() { any_ = diverted_ || !routes_.empty(); }
 
-  std::vector<Route>::iterator find(c10::DeviceIndex device, c10::MempoolId_t pool) {
+  typename std::vector<Route>::iterator find(int device, tessalloc_pool pool) {
     return std::find_if(routes_.begin(), routes_.end(), [&](const Route& route) {
-      return route.device == device && route.pool == pool;
+      return route.device == device && route.pool.first == pool.first &&
+             route.pool.second == pool.second;
     });
   }
 
   std::atomic<bool> any_{false};
   std::mutex mutex_;
   bool diverted_ = false;
-  std::vector<Route> routes_;
+  std::vector<Route> routes_;  // the latest first
 };
 
-}  // namespace tessalloc::torch_ext
+}  // namespace tessalloc

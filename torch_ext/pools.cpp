@@ -47,13 +47,20 @@ void set_option(int device, c10::MempoolId_t pool, tessalloc_pool_option option,
 
 void TorchAllocator::beginAllocateToPool(Device device, Pool pool,
                                          std::function<bool(cudaStream_t)> filter) {
-  routes_.begin(existing(device), pool, std::move(filter));
+  TORCH_CHECK(!routes_.has(existing(device), to_core(pool)),
+              "beginAllocateToPool: already recording to mempool_id");
+  check(tessalloc_pool_retain(core, device, to_core(pool), nullptr));
+  check(
+      tessalloc_pool_open(core, to_core(pool), describe(c10::cuda::getCurrentCUDAStream(device))));
+  routes_.add(device, to_core(pool), std::move(filter));
   // vLLM and SGLang pass a graph's buffers to cudaIpcGetMemHandle, as the stock allocator allows.
   set_option(device, pool, TESSALLOC_POOL_PLAIN_FIRST, !maps_graphs_);
 }
 
 void TorchAllocator::endAllocateToPool(Device device, Pool pool) {
-  routes_.end(existing(device), pool);
+  TORCH_CHECK(routes_.remove(existing(device), to_core(pool)),
+              "endAllocatePool: not currently recording to mempool_id");
+  check(tessalloc_pool_close(core, device, to_core(pool)));
 }
 
 void TorchAllocator::createOrIncrefPool(Device device, Pool pool, PoolAllocator allocator) {
@@ -74,7 +81,7 @@ void TorchAllocator::createOrIncrefPool(Device device, Pool pool, PoolAllocator 
 void TorchAllocator::releasePool(Device device, Pool pool) {
   check(tessalloc_pool_release(core, existing(device), to_core(pool)));
   if (getPoolUseCount(device, pool) > 0) return;
-  routes_.drop(device, pool);
+  routes_.remove(device, to_core(pool));  // in mid-capture, its filter may refer to a dead graph
   plain_.forget(device, pool);
   TESSALLOC_SINCE_2_16(restored_.forget(device, pool);)
 }

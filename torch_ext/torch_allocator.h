@@ -149,7 +149,7 @@ class TorchAllocator final : public caching::CUDAAllocator {
   bool never_cache_ = false;
   bool maps_graphs_ = false;  // if the environment asks for expandable segments
   History history_;
-  PoolRoutes routes_;
+  PoolRoutes<cudaStream_t> routes_;
   Uncached uncached_;
   PlainMemory plain_;
   TESSALLOC_SINCE_2_16(Restored restored_{*replaced_}; std::atomic<int> captures_{0};)
