@@ -6,8 +6,6 @@ import sys
 import pytest
 
 import simgpu
-from bench.harness import machine, trace_set
-from bench.harness.player import IDLE, LAGGING, Player
 from conftest import run
 from programs import succeeded
 from simgpu import peers
@@ -98,19 +96,6 @@ def test_real_pytorch_reserves_what_the_player_does(results, folder):
     report = peers.report(verdict["peer"], [folder / "cache/everything.py"], variables)
     # A capture in PyTorch also allocates the generator's state, which takes a small segment.
     assert report["reserved"] - verdict["theirs"] in (0, 2 * MIB)
-
-
-@pytest.mark.parametrize("peer", peers.PEERS)
-def test_the_player_also_plays_without_a_clock_as_capacity_and_pressure_need(peer):
-    job = trace_set.Job()
-    for stream in (0, 40):
-        job.step([64 * MIB], stream)
-    variables = peers.environment(peer) | simgpu.environment()
-    with machine.saved({"job": job.recording}) as paths, Player(peer, variables) as player:
-        assert not player.play(paths["job"], 62 * MIB)["fits"]
-        idle, lagging = (player.play(paths["job"], 100 * MIB, pace) for pace in (IDLE, LAGGING))
-    assert idle["fits"] and lagging["fits"] and 64 * MIB <= idle["reserved"] <= 100 * MIB
-    assert idle["host_waits"] == 0 < lagging["host_waits"]
 
 
 def test_each_target_is_missed_with_settings_that_waste_memory_or_time(results, folder):

@@ -51,9 +51,7 @@ std::optional<Address> PinnedHeap::take(SizeRange range, size_t size, uint64_t a
   const auto preferred = std::find_if(smallest, gaps.end(), [&](const auto& gap) {
     return avoided_.count(parts_.at(gap.second).segment) == 0;
   });
-  const auto [room, begin] = *(preferred == gaps.end() ? smallest : preferred);
-  const auto gap = parts_.find(begin);
-  const Address segment = gap->second.segment;
+  const auto gap = parts_.find((preferred == gaps.end() ? smallest : preferred)->second);
 
   // Batches die in the order of their birth. So what is left of the gap goes beside the older
   // neighbour, where it will grow first; the edge of a segment never dies.
@@ -61,7 +59,22 @@ std::optional<Address> PinnedHeap::take(SizeRange range, size_t size, uint64_t a
     const auto other = neighbour(gap, before);
     return other ? (*other)->second.age : std::numeric_limits<uint64_t>::max();
   };
-  const bool at_start = age_of(true) >= age_of(false);
+  return cut(gap, age_of(true) >= age_of(false), size, age);
+}
+
+std::optional<std::pair<Address, size_t>> PinnedHeap::take_lowest(SizeRange range, size_t most) {
+  const auto& gaps = gaps_[range];
+  if (gaps.empty() || most == 0) return std::nullopt;
+  const auto [room, begin] = *std::min_element(
+      gaps.begin(), gaps.end(), [](const auto& a, const auto& b) { return a.second < b.second; });
+  const size_t size = std::min(room, most);
+  return std::pair(cut(parts_.find(begin), true, size, 0), size);
+}
+
+Address PinnedHeap::cut(Parts::iterator gap, bool at_start, size_t size, uint64_t age) {
+  const Address begin = gap->first;
+  const Address segment = gap->second.segment;
+  const size_t room = gap->second.size;
   const Address block = at_start ? begin : begin + room - size;
   remove_gap(gap);
   parts_.emplace(block, Part{size, segment, false, age});

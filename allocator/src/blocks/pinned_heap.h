@@ -32,10 +32,9 @@ class PinnedHeap {
 
   // `age` orders the blocks: a later one has a greater value.
   std::optional<Address> take(SizeRange range, size_t size, uint64_t age);
+  // The start of the gap with the lowest address: its address and its size, which is up to `most`.
+  std::optional<std::pair<Address, size_t>> take_lowest(SizeRange range, size_t most);
   void give_back(Address block);
-  size_t largest_gap(SizeRange range) const {
-    return gaps_[range].empty() ? 0 : gaps_[range].rbegin()->first;
-  }
 
  private:
   struct Part {
@@ -47,6 +46,7 @@ class PinnedHeap {
   using Parts = std::map<Address, Part>;
 
   std::optional<Parts::iterator> neighbour(Parts::iterator part, bool before);
+  Address cut(Parts::iterator gap, bool at_start, size_t size, uint64_t age);
   void add_gap(Address at, size_t size, Address segment);
   void remove_gap(Parts::iterator gap);
 

@@ -17,30 +17,29 @@ HostCopy HostStore::take(size_t size, size_t budget) {
   if (used_ + size > pinned_) pin(used_ + size - pinned_, budget, true);
   HostCopy copy;
   for (const SizeRange kind : {kPinned, kPageable}) {
-    while (const auto piece = cut(kind, std::min(size, heap_.largest_gap(kind)))) {
-      size -= copy.emplace_back(*piece).size;
+    while (const auto piece = heap_.take_lowest(kind, size)) {
+      size -= copy.emplace_back(count({piece->first, piece->second})).size;
     }
   }
   return copy;
 }
 
 HostCopy HostStore::take_in_one_piece(size_t size, size_t budget) {
-  if (heap_.largest_gap(kPinned) < size) {
+  for (;;) {
+    // A block that is as young as can be goes to the start of its gap.
+    if (const auto address = heap_.take(kPinned, size, UINT64_MAX))
+      return {count({*address, size})};
     // Idle segments are too short for it, so they make way.
     const size_t needed = std::max(most_used_, used_ + size);
     unpin_idle(saturating_sub(std::min(budget, needed + needed / 8), size));
     pin(size, budget, false);
   }
-  return take(size, budget);
 }
 
-std::optional<Piece> HostStore::cut(SizeRange kind, size_t size) {
-  // Blocks that are all as young as can be go to the start of their gap, as on a stack.
-  const auto address = size > 0 ? heap_.take(kind, size, UINT64_MAX) : std::nullopt;
-  if (!address) return std::nullopt;
-  used_ += size;
+Piece HostStore::count(Piece taken) {
+  used_ += taken.size;
   most_used_ = std::max(most_used_, used_);
-  return Piece{*address, size};
+  return taken;
 }
 
 void HostStore::give_back(const HostCopy& copy) {

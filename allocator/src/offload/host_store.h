@@ -2,7 +2,6 @@
 
 #include <map>
 #include <memory>
-#include <optional>
 #include <vector>
 
 #include "blocks/pinned_heap.h"
@@ -47,7 +46,7 @@ class HostStore {
   static constexpr SizeRange kPinned = kLargeRange, kPageable = kSmallRange;
 
   void pin(size_t size, size_t budget, bool may_be_pageable);
-  std::optional<Piece> cut(SizeRange kind, size_t size);
+  Piece count(Piece taken);
 
   Driver& driver_;
   PinnedHeap heap_;
