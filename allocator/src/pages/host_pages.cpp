@@ -73,7 +73,7 @@ void HostPages::move_to_device(size_t limit, size_t keep_free) {
   release_.release_idle_host_pages();
   std::vector<Page*> spilled;
   for (Page& page : table_.pages()) {
-    if (page.home && !table_.slot(*page.home).accessible) swap(page, page);
+    if (page.home && !table_.slot(*page.home).accessible) map_either(page, page);
     if (page.memory.on_host && page.home) spilled.push_back(&page);
   }
   const std::vector<Page*> fresh = spare_device_pages(spilled.size(), limit, keep_free);
@@ -120,7 +120,7 @@ std::vector<Page*> HostPages::spare_device_pages(size_t count, size_t limit, siz
 
 // A live tensor has the address, so one of the two pages, which hold the same bytes, has to end up
 // there.
-void HostPages::swap(Page& old, Page& fresh) {
+void HostPages::map_either(Page& old, Page& fresh) {
   constexpr int kAttempts = 16;
   const Place place = *old.home;
   {
@@ -158,7 +158,7 @@ void HostPages::replace(Page& spilled, Page& fresh) {
   table_.map({{scratch, &fresh}}, nullptr);
   driver_.copy(scratch.address, place.address, fresh.size());
   table_.unmap({scratch}, nullptr);
-  swap(spilled, fresh);
+  map_either(spilled, fresh);
 }
 
 }  // namespace tessalloc

@@ -44,7 +44,7 @@ class HostPages {
       EXCLUDES(block_lock);
   std::vector<Page*> spare_device_pages(size_t count, size_t limit, size_t keep_free)
       REQUIRES(growth_lock) EXCLUDES(block_lock);
-  void swap(Page& old, Page& fresh) REQUIRES(growth_lock) EXCLUDES(block_lock);
+  void map_either(Page& old, Page& fresh) REQUIRES(growth_lock) EXCLUDES(block_lock);
   void replace(Page& spilled, Page& fresh) REQUIRES(growth_lock) EXCLUDES(block_lock);
 
   BlockLock& lock_;
