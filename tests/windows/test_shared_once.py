@@ -51,8 +51,8 @@ def test_more_may_wait_than_the_pipe_has_instances(monkeypatch):
             was_full.set()
             raise
 
-    def ask(number):
-        return SharedList.once("crowd", lambda: [was_full.wait(120), number])
+    def ask(_):
+        return SharedList.once("crowd", lambda: [was_full.wait(120)])
 
     monkeypatch.setattr(pipes, "call", noting_a_full_pipe)
     with ThreadPoolExecutor(pipes.BACKLOG + 8) as pool:
