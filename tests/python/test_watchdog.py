@@ -141,7 +141,7 @@ def test_garbage_in_workers_is_traced_to_gc_disable(watched):
     gc.disable()
     in_workers(make_cycles)
     """
-    said = watched(source, "host_limit:210MiB")
+    said = watched(source, "host_limit:190MiB")
     assert causes_in(said) == ["uncollected garbage"] and "gc.enable()" in said
 
 
@@ -161,7 +161,7 @@ def test_what_a_worker_adds_within_one_task_is_not_called_a_copy(watched):
     source = f"""{WORKERS}
     in_workers(lambda: [b"x" * 100_000 for _ in range(600)])
     """
-    said = watched(source, "host_limit:210MiB")
+    said = watched(source, "host_limit:190MiB")
     assert causes_in(said) == [] and "their own data, or memory that malloc keeps" in said
 
 
