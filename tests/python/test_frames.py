@@ -11,6 +11,7 @@ import tessalloc
 from conftest import run
 from programs import succeeded
 from tessalloc._diagnosis import interpreter
+from tessalloc._native.frame_offsets import BY_VERSION
 
 SOURCE = """
     import ctypes, sys, threading
@@ -60,7 +61,7 @@ SOURCE = """
 """
 
 
-@pytest.mark.parametrize("minor", [minor for _, minor in interpreter._LAYOUTS])
+@pytest.mark.parametrize("minor", [minor for _, minor in BY_VERSION])
 def test_a_blocks_stack_and_module_are_read_without_the_gil(minor, script):
     python = sys.executable if minor == sys.version_info.minor else shutil.which(f"python3.{minor}")
     if not python or run(python, "-c", "import ctypes").returncode != 0:
@@ -72,8 +73,8 @@ def test_a_blocks_stack_and_module_are_read_without_the_gil(minor, script):
 
 @pytest.mark.parametrize("field", range(6))
 def test_a_wrong_offset_is_noticed(field, monkeypatch):
-    offsets = list(interpreter._LAYOUTS[sys.version_info[:2]])
+    offsets = list(BY_VERSION[sys.version_info[:2]])
     assert interpreter.describe(None).thread_state
     offsets[field] += 8
-    monkeypatch.setitem(interpreter._LAYOUTS, sys.version_info[:2], tuple(offsets))
+    monkeypatch.setitem(BY_VERSION, sys.version_info[:2], tuple(offsets))
     assert interpreter.describe(None).thread_state is None

@@ -14,6 +14,7 @@ import threading
 from types import CellType, CodeType, FrameType
 from typing import Any
 
+from tessalloc._native import frame_offsets
 from tessalloc._native.structs import Interpreter
 from tessalloc._os.addresses import holds_word
 from tessalloc._support.interruptions import OwnFailures
@@ -34,17 +35,6 @@ _FUNCTIONS = {
 }
 # The core calls these, even if the program puts something else under their names.
 _COLLECT, _COUNT_BLOCKS = gc.collect, sys.getallocatedblocks
-_FIELDS = (
-    *("frame_in_state", "frame_in_cframe", "code_in_frame", "previous_in_frame"),
-    *("instruction_in_frame", "locals_in_frame"),
-)
-_LAYOUTS = {
-    (3, 10): (24, -1, 32, 24, 96, 352),
-    (3, 11): (56, 8, 32, 48, 56, 72),
-    (3, 12): (56, 0, 0, 8, 56, 72),
-    (3, 13): (72, -1, 0, 8, 56, 72),
-    (3, 14): (72, -1, 0, 8, 56, 80),
-}
 _WORD, _TAGS = 8, 3
 _DATA_IN_FRAME_OBJECT = 24  # from 3.11, where a frame object only points at the frame
 
@@ -100,7 +90,7 @@ def _describes_callers(layout: Interpreter) -> bool:
 
 
 def _fill(layout: Interpreter, offsets: tuple[int, ...]) -> bool:
-    for name, offset in zip(_FIELDS, offsets, strict=True):
+    for name, offset in zip(frame_offsets.FrameOffsets._fields, offsets, strict=True):
         setattr(layout, name, offset)
     code = _fill.__code__
     layout.thread_state = _function("PyGILState_GetThisThreadState")
@@ -124,7 +114,7 @@ def describe(module_call: CodeType | None) -> Interpreter:
         main_thread=threading.main_thread().ident,
         **{field: _function(name) for field, name in _FUNCTIONS.items()},
     )
-    offsets = _LAYOUTS.get(sys.version_info[:2])
+    offsets = frame_offsets.BY_VERSION.get(sys.version_info[:2])
     is_usual = (
         sys.implementation.name == "cpython"
         and object.__basicsize__ == 2 * _WORD
