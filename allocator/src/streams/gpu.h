@@ -16,6 +16,7 @@
 
 #include "driver/driver.h"
 #include "os/capture_watch.h"
+#include "support/annotations.h"
 
 namespace tessalloc {
 
@@ -56,7 +57,7 @@ class Captures {
   // Returns what `action` does, or false without running it if a capture is under way. No capture
   // begins meanwhile.
   template <class Action>
-  bool while_there_is_none(Action&& action) {
+  bool while_there_is_none(Action&& action) NO_LOCK_ANALYSIS {
     if (!sees_all_ || !gate_->try_shut()) return false;
     const std::unique_ptr<CaptureGate, void (*)(CaptureGate*)> opener(
         gate_, [](CaptureGate* gate) { gate->open(); });
