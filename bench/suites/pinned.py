@@ -15,15 +15,18 @@ from simgpu import peers
 from simgpu.peers import DEFAULT, TESSALLOC
 
 MIB = 1 << 20
-EPOCHS, BATCHES, UNDER_WAY, SEEDS = 6, 200, 5, 10
+EPOCHS, BATCHES, SEEDS = 6, 200, 10
+# How many batches are under way. Twelve workers deliver theirs in bursts.
+QUEUES = {"5": (5, 5), "8 to 24": (8, 24)}
 SIZES: dict[str, Callable[[Random], list[float]]] = {
+    "one size": lambda _: [18.4, 0.001],
     "uniform": lambda draw: [draw.uniform(4, 32)],
     "log-normal": lambda draw: [draw.lognormvariate(2.3, 0.5)],
     "image, mask, labels": lambda draw: [size := draw.uniform(4, 32), size / 3, 0.01],
 }
 
 
-def run_job(batches: list[list[float]], survivors: int, draw: Random) -> dict[str, float]:
+def run_job(batches: list[list[float]], queue: tuple[int, int], draw: Random) -> dict[str, float]:
     import torch
 
     import tessalloc
@@ -33,27 +36,30 @@ def run_job(batches: list[list[float]], survivors: int, draw: Random) -> dict[st
 
     torch._C._host_emptyCache()
     torch.cuda.reset_peak_host_memory_stats()
+    torch.cuda.reset_accumulated_host_memory_stats()
     under_way: deque[list[Any]] = deque()
-    live_peak = warm_calls = 0
+    live_peak = pinned_at_first = 0
     started = time.perf_counter()
     for epoch in range(EPOCHS):
-        calls_before = figure("num_host_alloc") + figure("num_host_free")
-        for sizes in draw.sample(batches, len(batches)):
-            if len(under_way) == UNDER_WAY:
+        for index, sizes in enumerate(draw.sample(batches, len(batches))):
+            if index % 12 == 0:
+                depth = draw.randint(*queue)
+            while len(under_way) >= depth:
                 under_way.popleft()
             under_way.append(
                 [torch.empty(int(size * MIB), dtype=torch.uint8, pin_memory=True) for size in sizes]
             )
             live_peak = max(live_peak, sum(each.nbytes for batch in under_way for each in batch))
-        while len(under_way) > survivors:
+        while len(under_way) > 1:  # a loop's variable keeps the last
             under_way.popleft()
-        if epoch:
-            warm_calls += figure("num_host_alloc") + figure("num_host_free") - calls_before
+        if epoch == 0:
+            pinned_at_first = figure("allocated_bytes.allocated")
         tessalloc.epoch_end()
     return {
         "held at the end": figure("allocated_bytes.current") / live_peak,
         "most held": figure("allocated_bytes.peak") / live_peak,
-        "calls in a warm epoch": warm_calls / (EPOCHS - 1),
+        "pinned in epoch 1": pinned_at_first / live_peak,
+        "pinned later": (figure("allocated_bytes.allocated") - pinned_at_first) / live_peak,
         "seconds": time.perf_counter() - started,
     }
 
@@ -64,10 +70,10 @@ def measure_here() -> dict[str, dict[str, float]]:
     torch.cuda.init()
     means = {}
     for name, sizes in SIZES.items():
-        for survivors in (0, 1):
+        for length, queue in QUEUES.items():
             draws = map(Random, range(SEEDS))
-            runs = [run_job([sizes(d) for _ in range(BATCHES)], survivors, d) for d in draws]
-            label = name + "; the last batch outlives the epoch" * survivors
+            runs = [run_job([sizes(d) for _ in range(BATCHES)], queue, d) for d in draws]
+            label = f"{name}; {length} at a time"
             means[label] = {key: statistics.mean(run[key] for run in runs) for key in runs[0]}
     return means
 

@@ -194,16 +194,20 @@ bool PinnedAllocator::unpin_idle(SizeRange range, IfBusy if_busy,
   return true;
 }
 
-// Segments that are idle at a miss are too small. They make way for one that holds what they did,
-// so that a few large segments remain in the end.
+// Note [Pinning once]
+// Pinning takes half a second a GiB, and holds up every launch meanwhile. So what is pinned stays
+// for as long as the job needs as much. Segments that are idle at a miss are too small, and make
+// way for a larger one only if the gaps have become too many or the host is short.
 void PinnedAllocator::grow(size_t size) {
   const SizeRange range = pinned_range_for(size);
   size_t generous = kSmallSegment;
   if (range == kLargeRange) {
-    large_.grew_in_epoch = true;
     large_.is_shrinking = false;
-    const bool made_way = unpin_idle(range, IfBusy::kPostpone);
-    generous = saturating_sub(demand_[range].wanted(size), held_[range]);
+    const bool can_add =
+        held_[range] + size <= demand_[range].tolerated(size) && size <= os::host_memory_to_spare();
+    const bool made_way = can_add || unpin_idle(range, IfBusy::kPostpone);
+    // Batches of one size then leave no gap.
+    generous = round_down(saturating_sub(demand_[range].wanted(size), held_[range]), size);
     // While they stay, sizes that keep growing must not add a segment each.
     if (!made_way) generous = std::max(generous, next_power_of_two(size));
   }
@@ -245,7 +249,6 @@ void PinnedAllocator::end_epoch() {
   const MutexGuard guard(mutex_);
   collect_finished();
   end_period(&PinnedDemand::end_epoch);
-  plan_merge();
   trim();
   for (PinnedDemand& demand : demand_) demand.begin_epoch();
 }
@@ -268,24 +271,6 @@ void PinnedAllocator::end_period(bool (PinnedDemand::*end)()) {
   if (large_.is_shrinking) trim_is_due_ = true;
 }
 
-// Little is live between epochs, so this is when a loader's segments can become one. That pins all
-// of them anew, and may not end the misses, so each merge waits for more epochs than the last.
-void PinnedAllocator::plan_merge() {
-  constexpr std::array<uint64_t, 7> kEpochsBeforeMerge = {0, 0, 0, 2, 16, 128, 1024};
-  const PinnedDemand& demand = demand_[kLargeRange];
-  const size_t held = held_[kLargeRange];
-  // The margins keep an epoch that differs a little from the last from changing anything.
-  const bool has_too_much = large_.has_just_fallen && held > ample_for(demand.wanted());
-  const bool has_too_little = held + demand.margin() / 3 < demand.wanted();
-  const bool grew = std::exchange(large_.grew_in_epoch, false);
-  const size_t round = std::min<size_t>(large_.merges, kEpochsBeforeMerge.size() - 1);
-  const bool has_waited = ++large_.epochs_since_merge >= kEpochsBeforeMerge[round];
-  if (!demand.is_in_flux() || !has_waited || !(grew || has_too_much || has_too_little)) return;
-  large_.merge_is_due = true;
-  large_.epochs_since_merge = 0;
-  ++large_.merges;
-}
-
 void PinnedAllocator::trim_if_due() {
   if (!trim_is_due_) return;
   resizing_.run_if_free([&]() REQUIRES(resizing_) {
@@ -302,22 +287,12 @@ void PinnedAllocator::trim() {
     return held_[kSmallRange] > small;
   });
   bool large_done = false;
-  succeeds([&]() REQUIRES(resizing_, mutex_) {
-    large_done = !capturing_() && merge_large_range() && shrink_large_range();
-  });
+  succeeds([&]()
+               REQUIRES(resizing_, mutex_) { large_done = !capturing_() && shrink_large_range(); });
   trim_is_due_ = !(small_done && large_done);
 }
 
-// This and the next return false if they have to be put off.
-bool PinnedAllocator::merge_large_range() {
-  if (!large_.merge_is_due) return true;
-  if (!unpin_idle(kLargeRange, IfBusy::kPostpone)) return false;
-  large_.merge_is_due = large_.has_just_fallen = false;
-  pin_what_is_missing();
-  return true;
-}
-
-// A segment that still has a live block goes at a later call.
+// A segment that still has a live block goes at a later call. False if it has to be put off.
 bool PinnedAllocator::shrink_large_range() {
   if (!large_.is_shrinking) return true;
   const size_t wanted = demand_[kLargeRange].wanted();

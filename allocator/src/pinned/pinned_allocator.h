@@ -63,11 +63,8 @@ class PinnedAllocator {
   };
   // What is to become of the large segments.
   struct Reshaping {
-    bool grew_in_epoch = false;
-    bool merge_is_due = false;
     bool has_just_fallen = false;
     bool is_shrinking = false;  // from a fall of the demand until they fit it, or have to grow
-    uint64_t merges = 0, epochs_since_merge = 0;
   };
   // The job waits only where it would be refused, or has asked to. See Note [Waits].
   enum class IfBusy { kPostpone, kWait };
@@ -77,7 +74,6 @@ class PinnedAllocator {
   void collect_finished() REQUIRES(mutex_);
   void count_down(Address block) REQUIRES(mutex_);
   void end_period(bool (PinnedDemand::*end)()) REQUIRES(mutex_);
-  void plan_merge() REQUIRES(mutex_);
   std::array<Gauge*, 4> gauges() REQUIRES(mutex_) {
     return {&active_blocks_, &active_bytes_, &segments_, &held_bytes_};
   }
@@ -95,7 +91,6 @@ class PinnedAllocator {
       }) REQUIRES(resizing_, mutex_);
   void grow(size_t size) REQUIRES(resizing_, mutex_);
   void trim() REQUIRES(resizing_, mutex_);
-  bool merge_large_range() REQUIRES(resizing_, mutex_);
   bool shrink_large_range() REQUIRES(resizing_, mutex_);
   void pin_what_is_missing() REQUIRES(resizing_, mutex_);
 

@@ -49,17 +49,13 @@ size_t PinnedDemand::margin() const {
   return now_.released + last_.released >= kTurnovers * in_flux ? margin_for(in_flux) : 0;
 }
 
-// In a queue, as many bytes are live as are allocated during a byte's life. A checkpoint's staging
-// lengthens the longest life, but hardly the mean one.
-bool PinnedDemand::is_in_flux() const {
-  if (margin() == 0) return false;
-  const double mean_life =
-      (now_.byte_lives + last_.byte_lives) / static_cast<double>(now_.released + last_.released);
-  return 4 * mean_life >= static_cast<double>(wanted());
-}
-
 size_t PinnedDemand::wanted(size_t request) const {
   return std::max(provided_, with_margin(std::max({epoch_peak_, recent_peak_, active_ + request})));
+}
+
+size_t PinnedDemand::tolerated(size_t request) const {
+  const size_t peak = std::max({epoch_peak_, recent_peak_, active_ + request});
+  return std::max(provided_ + provided_ / 4, peak + peak / 2);
 }
 
 size_t PinnedDemand::with_margin(size_t peak) const {

@@ -26,7 +26,6 @@ class PinnedDemand {
     active_ -= size;
     now_.released += size;
     now_.longest_life = std::max(now_.longest_life, clock_ - born);
-    now_.byte_lives += static_cast<double>(size) * static_cast<double>(clock_ - born);
   }
 
   // These three return whether less is wanted than before.
@@ -43,14 +42,13 @@ class PinnedDemand {
   // Room for gaps, and for a worse run of batches than any so far. Only memory that comes and goes
   // needs it: a buffer that is pinned once gets none.
   size_t margin() const;
-  // Whether that is so for a good part of what is wanted, as with a loader's batches.
-  bool is_in_flux() const;
   size_t wanted(size_t request = 0) const;
+  // Up to this, holding gaps is better than pinning anew. See Note [Pinning once].
+  size_t tolerated(size_t request) const;
 
  private:
   struct Turnover {
     uint64_t released = 0, longest_life = 0;
-    double byte_lives = 0;  // the lives of all released bytes together
   };
 
   size_t with_margin(size_t peak) const;
