@@ -26,6 +26,11 @@ WORKLOADS = {
     "metadata": "peak",
     "metadata_spawn": "peak",
 }
+LOADERS = {
+    "12, forked anew": ["12"],
+    "12, persistent": ["12", "persistent"],
+    "40, forked anew": ["40"],
+}
 Runs = dict[str, list[dict[str, float]]]
 
 
@@ -64,6 +69,42 @@ def measure_ranks() -> dict[str, float]:
     job = (*torchrun, "--nproc-per-node=4", workloads.FOLDER / "ranks.py")
     bare, shared = (peers.report(TESSALLOC, (*job, kind), {}) for kind in ("none", "shared"))
     return {"cost": shared["mib"] - bare["mib"], "packed": shared["packed"]}
+
+
+def measure_loaders(repeats: int) -> dict[str, Runs]:
+    progress("host: a job that waits for its loader")
+    results: dict[str, Runs] = {name: {DEFAULT: [], TESSALLOC: []} for name in LOADERS}
+    for _ in range(repeats):
+        for name, runs in results.items():
+            for peer, done in runs.items():
+                arguments = [workloads.FOLDER / "loader.py", *LOADERS[name]]
+                done.append(peers.report(peer, arguments, simgpu.environment()))
+    return results
+
+
+def show_loaders(results: dict[str, Runs]) -> None:
+    def cell(runs: Runs, key: str, unit: float, form: str) -> str:
+        return " / ".join(
+            spread([each[key] / unit for each in done], form) for done in runs.values()
+        )
+
+    def watchdog(runs: Runs) -> str:
+        shares = (each["watchdog_seconds"] / each["seconds"] for each in runs[TESSALLOC])
+        return f"{statistics.median(shares):.1%}"
+
+    columns = {
+        "time, s": ("seconds", 1, ".1f"),
+        "CPU, s": ("cpu_seconds", 1, ".1f"),
+        "page faults, thousands": ("faults", 1000, ".0f"),
+        "pinned at the end, MiB": ("held", 1 << 20, ".0f"),
+    }
+    print_table(
+        ["workers; stock / Tessalloc", *columns, "watchdog, of a core"],
+        (
+            [name, *(cell(runs, *column) for column in columns.values()), watchdog(runs)]
+            for name, runs in results.items()
+        ),
+    )
 
 
 def measure_bert() -> dict[str, list[float]]:
@@ -105,7 +146,8 @@ def label() -> str:
 
 
 def measure(options: Namespace) -> Figures:
-    results = {name: measure_workload(name, options.repeats) for name in WORKLOADS}
+    results: Figures = {name: measure_workload(name, options.repeats) for name in WORKLOADS}
+    results["loaders"] = measure_loaders(options.repeats)
     return results | {"ranks": measure_ranks(), "bert": measure_bert(), "measured_on": label()}
 
 
@@ -116,6 +158,7 @@ def show(results: Figures) -> None:
         for figure in (memory, "seconds")
     ]
     print_table(["workload", "figure", GLIBC, *LIBRARIES, TESSALLOC, WHOLE, "over glibc"], rows)
+    show_loaders(results["loaders"])
     stock = results["bert"]["stock"]
     ratios = (
         statistics.median(ours / theirs for ours, theirs in zip(times, stock, strict=True))

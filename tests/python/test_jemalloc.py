@@ -191,3 +191,21 @@ def test_install_can_leave_cpu_tensors_alone(script):
         print(torch.ones(1 << 20).numel(), tessalloc.host_stats()["jemalloc_bytes"])
     """)
     assert succeeded(run(sys.executable, job)) == "1048576 0\n"
+
+
+@pytest.mark.parametrize("own", [{}, {"MALLOC_TRIM_THRESHOLD_": "1000000"}], ids=["none", "user's"])
+def test_a_decoders_buffers_are_faulted_in_once_unless_the_user_has_a_threshold(script, own):
+    job = script("""
+        import resource, torch
+
+        def decode(index):
+            planes = [b"x" * ((3 << 20) + index) for _ in range(4)]
+            return torch.empty(600_000, dtype=torch.uint8)
+
+        decode(100), decode(100)
+        before = resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+        batch = [decode(index) for index in range(50)]
+        print((resource.getrusage(resource.RUSAGE_SELF).ru_minflt - before) // 50)
+    """)
+    # Where all memory has huge pages, an image still takes six faults.
+    assert (int(succeeded(cli("run", job, env=own))) >= 5) == bool(own)

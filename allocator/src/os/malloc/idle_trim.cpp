@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <csignal>
+#include <cstdlib>
 #include <ctime>
 
 #include "late.h"
@@ -36,6 +37,17 @@ double seconds_on(clockid_t clock) {
   }
 }
 
+// Without tensors in its heap, nothing lies above a decoder's buffers. glibc would then give them
+// back after each image, and fault them in for the next. It stops that for smaller blocks once it
+// has seen a large one freed, as any large tensor would have been, unless the user has set a
+// threshold.
+void keep_freed_buffers_until_idle() {
+  constexpr size_t kLargestThatCounts = (32 << 20) - (64 << 10);
+  void* volatile untouched =
+      std::malloc(kLargestThatCounts);  // NOLINT(cppcoreguidelines-no-malloc)
+  std::free(untouched);                 // NOLINT(cppcoreguidelines-no-malloc)
+}
+
 void start_thread() {
   sigset_t all;
   sigset_t earlier;
@@ -53,6 +65,7 @@ void start_thread() {
 void tessalloc_late_trim_when_idle() {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
   pthread_once(&once, [] {
+    keep_freed_buffers_until_idle();
     start_thread();
     pthread_atfork(nullptr, nullptr, start_thread);
   });
