@@ -113,6 +113,7 @@ def test_offloading_behind_a_posted_receive_ends(python_on_gpu):
         for _ in range(10):
             x = x.exp()
     gpu.simgpu_set_stuck(0, ctypes.c_void_p(side.cuda_stream), 0)
+    torch.cuda.synchronize()
     x.exp().sum().backward()
     """
     succeeded(python_on_gpu(BEGINNING + source, {"TESSALLOC_CONF": "stall:3s"}, mib=256))

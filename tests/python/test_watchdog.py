@@ -2,6 +2,7 @@
 
 import json
 import re
+import select
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from watched_jobs import mib, warnings_in
 from watched_jobs import start_job as start_job
 
 MIB, GIB = 1 << 20, 1 << 30
+PATIENCE = 120  # seconds of silence, after which a test fails instead of hanging
 CAUSES = ("per-worker copies", "uncollected garbage", "allocator slack", "page cache")
 WORKERS = """
     import gc, multiprocessing, signal, tessalloc
@@ -60,8 +62,10 @@ def watched(script, tmp_path):
         command = [*prefix, "env", *assignments, sys.executable, "-m", "tessalloc", "run", job]
         said = ""
         with subprocess.Popen(command, stderr=subprocess.PIPE, cwd=tmp_path) as process:
-            while not re.search(f"(?s){settled}.*{until}", said) and (
-                more := process.stderr.read1()
+            while (
+                not re.search(f"(?s){settled}.*{until}", said)
+                and select.select([process.stderr], [], [], PATIENCE)[0]
+                and (more := process.stderr.read1())
             ):
                 said += more.decode()
             for each in (*psutil.Process(process.pid).children(True), process):

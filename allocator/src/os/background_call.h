@@ -41,9 +41,9 @@ class BackgroundCall {
     return false;
   }
 
-  bool is_any_late() {
+  bool is_any_late(std::chrono::milliseconds patience = {}) {
     const MutexGuard guard(mutex_);
-    return late_.valid() && late_.wait_for(std::chrono::seconds(0)) != std::future_status::ready;
+    return late_.valid() && late_.wait_for(patience) != std::future_status::ready;
   }
 
  private:

@@ -56,6 +56,12 @@ bool PendingWork::is_idle() {
   return false;
 }
 
+bool PendingWork::is_stuck() {
+  // On an idle device the wait is over, though its thread may have yet to wake.
+  constexpr std::chrono::seconds kTimeToWake{1};
+  return impatient_wait_.is_any_late() && (!is_idle() || impatient_wait_.is_any_late(kTimeToWake));
+}
+
 void PendingWork::count_blocking_call(const Stream* caller) {
   if (is_any_stream_busy(caller)) tallies_.add(Tallies::kHostWaits);
   tallies_.add(Tallies::kDriverCalls);

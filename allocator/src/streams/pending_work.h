@@ -46,7 +46,7 @@ class PendingWork {
   void count_blocking_call(const Stream* caller) EXCLUDES(block_lock);
 
   // Whether an impatient wait has given up on work that has still not ended.
-  bool is_stuck() { return impatient_wait_.is_any_late(); }
+  bool is_stuck() EXCLUDES(block_lock);
   // Waits for the event, or with null for its whole device. False if it gave up. `by` makes the
   // wait, in place of the one that `is_stuck` tells of.
   bool synchronize(Driver& driver, EventHandle event, BackgroundCall* by = nullptr)

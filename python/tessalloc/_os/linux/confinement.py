@@ -5,8 +5,7 @@ import resource
 import signal
 import sys
 import time
-
-import psutil
+from pathlib import Path
 
 assert sys.platform == "linux"
 
@@ -21,7 +20,8 @@ def _set(kind: int, limit: int) -> None:
 
 def limit_memory(more_bytes: int) -> None:
     """Past that, Python raises MemoryError."""
-    _set(resource.RLIMIT_AS, psutil.Process().memory_info().vms + more_bytes)
+    pages = int(Path("/proc/self/statm").read_text().split()[0])
+    _set(resource.RLIMIT_AS, pages * resource.getpagesize() + more_bytes)
 
 
 def limit_time(more_seconds: float) -> None:
