@@ -57,9 +57,14 @@ bool PendingWork::is_idle() {
 }
 
 bool PendingWork::is_stuck() {
-  // On an idle device the wait is over, though its thread may have yet to wake.
-  constexpr std::chrono::seconds kTimeToWake{1};
-  return impatient_wait_.is_any_late() && (!is_idle() || impatient_wait_.is_any_late(kTimeToWake));
+  if (!impatient_wait_.is_any_late()) return false;
+  {
+    const BlockGuard guard(lock_);
+    streams_.clock().poll();
+    if (!given_up_at_.finished()) return true;
+  }
+  // The work has ended, though the thread that waits for it may have yet to wake.
+  return impatient_wait_.is_any_late(std::chrono::seconds(1));
 }
 
 void PendingWork::count_blocking_call(const Stream* caller) {
@@ -77,7 +82,13 @@ bool PendingWork::synchronize(Driver& driver, EventHandle event, BackgroundCall*
     return true;
   }
   const std::chrono::milliseconds limit(static_cast<int64_t>(1e3 * patience_));
-  return (by ? *by : impatient_wait_).ends_within(limit, wait);
+  if (by) return by->ends_within(limit, wait);
+  if (is_stuck()) return false;
+  if (impatient_wait_.ends_within(limit, wait)) return true;
+  const BlockGuard guard(lock_);
+  given_up_at_ = streams_.nobody().mark();
+  streams_.refresh(nullptr, true);
+  return false;
 }
 
 bool PendingWork::wait_for(const Progress::Awaited& fence) {

@@ -71,6 +71,7 @@ class PendingWork {
   Tallies& tallies_;
   const double patience_;
   BackgroundCall impatient_wait_;
+  Mark given_up_at_ GUARDED_BY(block_lock);
 };
 
 }  // namespace tessalloc
