@@ -9,6 +9,7 @@
 #include <utility>
 
 #include "os/this_process.h"
+#include "support/error.h"
 #include "support/mutex.h"
 #include "support/reentry.h"
 
@@ -33,7 +34,11 @@ class BackgroundCall {
       return false;
     }
     if (end.wait_for(patience) == std::future_status::ready) {
-      end.get();
+      try {
+        end.get();
+      } catch (const Error& error) {
+        throw Error(error.status(), error.what());  // a copy that the other thread does not share
+      }
       return true;
     }
     const MutexGuard guard(mutex_);

@@ -33,7 +33,8 @@ class Observer {
   ~Observer() = default;
 };
 
-class BlockLock {
+// It has a cache line to itself, since waiting threads keep reading it.
+class alignas(64) BlockLock {
  public:
   void tell_on_leaving(Observer& observer, Block* sampled = nullptr) REQUIRES(block_lock) {
     observer_ = &observer;
