@@ -6,6 +6,7 @@
 // again.
 #pragma once
 
+#include <array>
 #include <mutex>
 #include <utility>
 
@@ -33,8 +34,7 @@ class Observer {
   ~Observer() = default;
 };
 
-// It has a cache line to itself, since waiting threads keep reading it.
-class alignas(64) BlockLock {
+class BlockLock {
  public:
   void tell_on_leaving(Observer& observer, Block* sampled = nullptr) REQUIRES(block_lock) {
     observer_ = &observer;
@@ -53,9 +53,13 @@ class alignas(64) BlockLock {
     observer->catch_up(sampled);
   }
 
+  // Waiting threads keep reading the lock, so no other state shares its cache line.
+  using Gap = std::array<char, 64>;
+  [[maybe_unused]] Gap before_ = {};
   SpinLock spin_;
   Observer* observer_ = nullptr;
   Block* sampled_ = nullptr;
+  [[maybe_unused]] Gap after_ = {};
 };
 
 class SCOPED_CAPABILITY BlockGuard {
