@@ -1,12 +1,10 @@
 // Note [What a capture rules out]
 // Three questions decide what may be done now. Each is stricter than the one before.
-//   PendingWork::may_unmap      No stream is found to be capturing. Memory may be unmapped or
-//   freed. PendingWork::may_fence      Nor can a capture be hidden from this thread. A call may
-//   touch every
-//                               stream of the device, as a fence or a synchronisation does.
-//   Captures::may_do_anything   None is even announced. The program's finalisers may run, and
-//   pinned
-//                               memory may be freed.
+// - PendingWork::may_unmap: no stream is found to be capturing. Memory may be unmapped or freed.
+// - PendingWork::may_fence: nor can a capture be hidden from this thread. A call may touch every
+//   stream of the device, as a fence or a synchronisation does.
+// - Captures::may_do_anything: none is even announced. The program's finalisers may run, and pinned
+//   memory may be freed.
 #pragma once
 
 #include <atomic>
